@@ -1,0 +1,60 @@
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <exception>
+
+#include "commands.hpp"
+
+namespace {
+
+constexpr int failure_status = 1;
+constexpr int usage_status = 2;
+
+constexpr const char* environment_help = R"(Environment:
+  USBRDMA_LANES            What may carry data: tcp, verbs, shm, tcp:IFACE, verbs:DEVICE
+  USBRDMA_KEY_FILE         A key from `usbrdma keygen`, which both sides must hold
+  USBRDMA_PEER_TIMEOUT_MS  Silence after which a peer is lost (default 10000)
+  USBRDMA_LOG              error, warn (default), info or debug)";
+
+void complain(const char* message) {
+  std::fprintf(stderr, "usbrdma: %s\n", cli::printable(message, /*multiline=*/true).c_str());
+}
+
+int run_command(int argc, char** argv) {
+  CLI::App app("Joins all the links between two machines into one channel.", "usbrdma");
+  app.set_version_flag("--version", "usbrdma " USBRDMA_TOOL_VERSION);
+  app.require_subcommand(0, 1);
+
+  // The subcommands, in the order that --help lists them.
+
+  // Set last, or every subcommand would inherit it.
+  app.footer(environment_help);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::RuntimeError& status) {
+    return status.get_exit_code();
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    complain(error.what());
+    const auto chosen = app.get_subcommands();
+    const std::string command = chosen.empty() ? "" : " " + chosen.front()->get_name();
+    std::fprintf(stderr, "See 'usbrdma%s --help'.\n", command.c_str());
+    return usage_status;
+  }
+  if (!app.get_subcommands().empty()) return 0;
+  std::fputs(app.help().c_str(), stderr);
+  return usage_status;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    const int status = run_command(argc, argv);
+    if (std::fflush(stdout) == 0 && !std::ferror(stdout)) return status;
+    complain("cannot write to standard output");
+  } catch (const std::exception& error) {
+    complain(error.what());
+  }
+  return failure_status;
+}

@@ -1,0 +1,19 @@
+tool_sources = files(
+  'main.cpp',
+)
+
+tool_deps = [
+  usbrdma_dep,
+  dependency('CLI11', include_type: 'system'),
+  dependency('nlohmann_json', include_type: 'system'),
+  dependency('libsodium'),
+  dependency('libxxhash'),
+]
+
+usbrdma_tool = executable(
+  'usbrdma',
+  tool_sources,
+  cpp_args: '-DUSBRDMA_TOOL_VERSION="@0@"'.format(meson.project_version()),
+  dependencies: tool_deps,
+  install: true,
+)
