@@ -1,0 +1,44 @@
+"""Runs usbrdma between the two hosts, with default settings."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .bed import Process
+from .rows import Measure
+from .stream import Stream
+from .trial import Trial
+
+PORT = 7471
+
+
+def tool_bench(trial: Trial, *options: object, pin: bool = False, every_cable: bool = True) -> Any:
+    """The report of `usbrdma bench` with these options, checked against the cables' counters."""
+    bed, tool = trial.bed, trial.tool
+    server = bed.serve(1, PORT, tool, "bench", "--listen", f"0.0.0.0:{PORT}", "--once", pin=pin)
+    report = bed.start(0, tool, "bench", f"{bed.address(1)}:{PORT}", "--json", "--seconds",
+                       trial.seconds, *options, pin=pin).json(trial.seconds + 120)
+    server.wait()
+    bed.check_counters(report["bytes"], every_cable)
+    return report
+
+
+def bulk(operation: str, *options: object) -> Measure:
+    def measure(trial: Trial) -> dict[str, float]:
+        report = tool_bench(trial, "--op", operation, *options)
+        return {"Gb/s": report["bits_per_second"] / 1e9}
+
+    return measure
+
+
+def workload(
+    trial: Trial, name: str, seconds: float, numbers: Sequence[int] = ()
+) -> tuple[Process, Process]:
+    """Starts both sides of a workload in programs/, and returns the caller and the listener."""
+    bed, program = trial.bed, trial.program("workloads")
+    listener = bed.serve(1, PORT, program, name, "listen", f"0.0.0.0:{PORT}", seconds, *numbers)
+    caller = bed.start(0, program, name, "call", f"{bed.address(1)}:{PORT}", seconds, *numbers)
+    return caller, listener
+
+
+def stream(trial: Trial, seconds: float) -> Stream:
+    return Stream(trial.bed, *workload(trial, "stream", seconds))

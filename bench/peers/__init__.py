@@ -1,0 +1,1 @@
+"""The programs that usbrdma is measured against, each with the settings that suit it best."""

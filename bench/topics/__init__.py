@@ -1,0 +1,1 @@
+"""One file for each topic. Each lists its ROWS, which bench/run finds by itself."""

@@ -1,0 +1,71 @@
+"""Throughput of large messages."""
+
+from harness import Plot, Row, Target, Trial, ours
+from peers import mptcp, sockets, ucx
+
+SIZE = 4 << 20
+OPERATIONS = ("send", "write", "read")
+OURS = {operation: ours.bulk(operation, "--size", SIZE) for operation in OPERATIONS}
+
+SIZES = [1 << shift for shift in range(6, 25, 2)]
+EQUAL = ["2gbit"] * 4
+
+
+def of_the_limit(share: float) -> list[Target]:
+    return [Target(operation, "Gb/s", ">=", share, ["limit"]) for operation in OPERATIONS]
+
+
+def ahead_of(*rivals: str) -> list[Target]:
+    return [Target("send", "Gb/s", ">=", 1, [rival]) for rival in rivals]
+
+
+def one_at_a_time(trial: Trial, every_cable: bool = True) -> dict[str, float]:
+    report = ours.tool_bench(trial, "--size", "1MiB", "--depth", 1, every_cable=every_cable)
+    return {"Gb/s": report["bits_per_second"] / 1e9}
+
+
+def one_at_a_time_on_one_cable(trial: Trial) -> dict[str, float]:
+    for cable in range(1, len(trial.bed.rates)):
+        trial.bed.cables("delete", cable)
+    return one_at_a_time(trial)
+
+
+def by_size(trial: Trial) -> dict[str, float]:
+    return {f"Gb/s at {size:.0f} B": gigabits for size, gigabits in trial.series}
+
+
+def our_sizes(trial: Trial) -> dict[str, float]:
+    for size in SIZES:
+        report = ours.tool_bench(trial, "--size", size, every_cable=False)
+        trial.series.append((size, report["bits_per_second"] / 1e9))
+    return by_size(trial)
+
+
+def ucx_sizes(trial: Trial) -> dict[str, float]:
+    for size in SIZES:
+        trial.series.append((size, ucx.gigabits(trial, size, expected=7 if size > 1 << 18 else 2)))
+    return by_size(trial)
+
+
+ROWS = [
+    Row("bulk/equal", "4 MiB messages on 4 × 2 Gb/s", cables=EQUAL,
+        contenders={**OURS, "limit": sockets.limit, "mptcp": mptcp.bulk, "ucx": ucx.bulk(SIZE, 7)},
+        targets=of_the_limit(0.97) + ahead_of("mptcp", "ucx")),
+    Row("bulk/unequal", "4 MiB messages on 4 + 2 + 1 + 0.5 Gb/s",
+        cables=["4gbit", "2gbit", "1gbit", "500mbit"],
+        contenders={**OURS, "limit": sockets.limit, "mptcp": mptcp.bulk, "ucx": ucx.bulk(SIZE, 2)},
+        targets=of_the_limit(0.95) + ahead_of("mptcp", "ucx")),
+    Row("bulk/fast", "4 MiB messages on 4 × 10 Gb/s", cables=["10gbit"] * 4,
+        contenders={"send": OURS["send"], "limit": sockets.limit, "ucx": ucx.bulk(SIZE, 20)},
+        targets=[Target("send", "Gb/s", ">=", 0.9, ["limit"]), *ahead_of("ucx")]),
+    Row("bulk/open", "4 MiB messages on one open cable", cables=["open"],
+        contenders={"send": OURS["send"], "limit": sockets.limit, "ucx": ucx.bulk(SIZE, 30)},
+        targets=ahead_of("ucx")),
+    Row("bulk/one-message", "One 1 MiB message at a time on 4 × 2 Gb/s, with 32 KiB token buckets",
+        cables=["2gbit/32kb"] * 4,
+        contenders={"four-cables": one_at_a_time, "one-cable": one_at_a_time_on_one_cable},
+        targets=[Target("four-cables", "Gb/s", ">=", 3, ["one-cable"])]),
+    Row("bulk/sizes", "Throughput by message size on 4 × 2 Gb/s", cables=EQUAL, rounds=1, seconds=1,
+        contenders={"usbrdma": our_sizes, "ucx": ucx_sizes},
+        plot=Plot("throughput-by-size.svg", "message size", "Gb/s", x_is_size=True)),
+]
