@@ -1,0 +1,80 @@
+#pragma once
+
+#include <coroutine>
+#include <cstdint>
+#include <utility>
+
+#include <usbrdma/core/task.hpp>
+
+namespace usbrdma::detail {
+
+/// The base of every awaiter that waits for something other than a task.
+///
+/// A derived class starts its work in `start`, begins to cancel it in `on_cancel`, calls `finish`
+/// exactly once when nothing refers to it any more, and adds `await_resume`. In a task that has
+/// been stopped already the work never starts, and `skipped()` is true.
+class waiter : runnable, cancel_listener {
+ public:
+  bool await_ready() const noexcept { return false; }
+
+  template <our_promise Promise>
+  bool await_suspend(std::coroutine_handle<Promise> caller) {
+    env_ = caller.promise().env;
+    if (env_.stop->cancelled()) return false;
+    state_ = state::starting;
+    start();
+    if (state_ == state::finished) return false;
+    state_ = state::suspended;
+    caller_ = caller;
+    env_.stop->listen(*this);
+    return true;
+  }
+
+  /// Ends the wait. The coroutine resumes from the ready queue, never from inside this call.
+  void finish() noexcept {
+    const state before = std::exchange(state_, state::finished);
+    if (before == state::starting) return;
+    ensure(before == state::suspended, "an operation ends exactly once");
+    env_.stop->forget(*this);
+    env_.loop->schedule(*this);
+  }
+
+ protected:
+  waiter() = default;
+
+  ~waiter() {
+    if (state_ == state::suspended || runnable::linked()) {
+      panic("a coroutine was destroyed with an operation in flight. Stop it and await it instead.");
+    }
+  }
+
+  bool skipped() const noexcept { return state_ == state::idle; }
+  scheduler& home() const noexcept { return *env_.loop; }
+
+ private:
+  enum class state : std::uint8_t { idle, starting, suspended, finished };
+
+  /// May throw, provided that it leaves nothing behind.
+  virtual void start() = 0;
+
+  void run() noexcept final { caller_.resume(); }
+
+  environment env_;
+  std::coroutine_handle<> caller_;
+  state state_ = state::idle;
+};
+
+/// A small movable description of work. Nothing happens until it is awaited, which makes an
+/// `Awaiter` from its `Awaiter::request`.
+template <class Awaiter>
+class [[nodiscard]] operation {
+ public:
+  explicit operation(typename Awaiter::request request) : request_(std::move(request)) {}
+
+  Awaiter operator co_await() && { return Awaiter(std::move(request_)); }
+
+ private:
+  typename Awaiter::request request_;
+};
+
+}  // namespace usbrdma::detail

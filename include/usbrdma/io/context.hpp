@@ -1,0 +1,162 @@
+#pragma once
+
+#include <chrono>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <stop_token>
+
+#include <usbrdma/core/stop.hpp>
+#include <usbrdma/io/epoll_backend.hpp>
+#include <usbrdma/io/event_loop.hpp>
+#include <usbrdma/io/sleep.hpp>
+#include <usbrdma/io/uring_backend.hpp>
+#include <usbrdma/memory/region.hpp>
+
+namespace usbrdma {
+
+enum class io_backend {
+  automatic,  ///< What USBRDMA_BACKEND says; else io_uring, or epoll where that is refused.
+  io_uring,
+  epoll,
+};
+
+struct context_options {
+  context_options() {}  // NOLINT(modernize-use-equals-default): GCC 12 mishandles aggregates.
+
+  /// How long an idle loop keeps polling before it sleeps. Zero is allowed.
+  std::chrono::microseconds spin{50};
+  io_backend backend = io_backend::automatic;
+  /// The size of the io_uring submission queue. It limits batching, and nothing else.
+  unsigned ring_entries = 256;
+};
+
+namespace detail {
+
+inline io_backend backend_from_environment() {
+  const std::optional<std::string_view> name = variable("USBRDMA_BACKEND");
+  if (!name) return io_backend::automatic;
+  if (*name == "io_uring") return io_backend::io_uring;
+  if (*name == "epoll") return io_backend::epoll;
+  throw error(errc::invalid_argument,
+              concat("USBRDMA_BACKEND is ", quote(*name), ": use io_uring or epoll"));
+}
+
+/// Opens the backend that `choice` asks for, and sets `choice` to what it is.
+inline std::unique_ptr<backend> open_backend(const context_options& options, io_backend& choice) {
+  logger::instance().read_environment();
+  if (options.ring_entries == 0 || options.spin.count() < 0) {
+    throw error(errc::invalid_argument,
+                "context_options: ring_entries must be positive, and spin must not be negative");
+  }
+  if (choice == io_backend::automatic) choice = backend_from_environment();
+  if (choice != io_backend::epoll) {
+    try {
+      auto ring = std::make_unique<uring_backend>(options.ring_entries);
+      choice = io_backend::io_uring;
+      return ring;
+    } catch (const error& refusal) {
+      if (choice == io_backend::io_uring) throw;
+      announce("using epoll, because io_uring is not available (", refusal.what(), ")");
+    }
+  }
+  choice = io_backend::epoll;
+  return std::make_unique<epoll_backend>();
+}
+
+}  // namespace detail
+
+/// An event loop. One thread at a time uses it and everything made from it, and it must outlive its
+/// channels, listeners, sockets and files.
+class context : detail::immovable {
+ public:
+  context() : context(context_options()) {}
+
+  explicit context(const context_options& options)
+      : backend_(options.backend),
+        state_(detail::open_backend(options, backend_), detail::saturate(options.spin)) {}
+
+  /// Runs the loop until a task or an operation ends, and returns its value or rethrows.
+  template <detail::awaitable A>
+  detail::await_result<A> run(A work) {
+    if (state_.running()) {
+      throw error(errc::invalid_argument, "context::run was called inside a task: use co_await");
+    }
+    std::optional<detail::value_of<A>> result;
+    std::exception_ptr failure;
+    detail::cancel_source stop;
+    state_.run([&] { drive(std::move(work), result, failure).start({&state_, &stop}); },
+               [&] { return result.has_value() || failure != nullptr; });
+    if (failure) std::rethrow_exception(failure);
+    if constexpr (!std::is_void_v<detail::await_result<A>>) return std::move(*result);
+  }
+
+  /// The same, and cancels the work when `token` is stopped, from any thread.
+  template <detail::awaitable A>
+  detail::await_result<A> run(A work, std::stop_token token) {
+    return run(with_stop_token(std::move(work), std::move(token)));
+  }
+
+  /// Suspends the awaiting task for at least `time`. Zero lets the loop make one pass.
+  template <class Rep, class Period>
+  auto sleep(std::chrono::duration<Rep, Period> time) {
+    return detail::sleep(detail::saturate(time));
+  }
+
+  /// A region of `count` elements whose bytes are zero. It starts on a page boundary, and lies on
+  /// huge pages where they can be had.
+  template <detail::element T>
+  region<T> allocate(std::size_t count) {
+    if (count > std::numeric_limits<std::size_t>::max() / sizeof(T)) {
+      throw detail::system_failure(ENOMEM, detail::concat("cannot allocate ", count, " elements"));
+    }
+    detail::mapping pages = detail::mapping::anonymous(count * sizeof(T));
+    const std::span<T> elements(reinterpret_cast<T*>(pages.pages().data()), count);
+    return make_region(elements, std::move(pages));
+  }
+
+  /// A region over memory that stays the caller's, and that must outlive the region.
+  template <detail::readable_buffer R>
+  region<detail::element_of<R>> adopt(R&& memory) {
+    return make_region(detail::span_of(memory), {});
+  }
+
+  /// The backend in use: never `automatic`.
+  io_backend backend() const noexcept { return backend_; }
+
+ private:
+  friend detail::internal;
+
+  template <detail::awaitable A>
+  static detail::fiber drive(A work, std::optional<detail::value_of<A>>& result,
+                             std::exception_ptr& failure) {
+    try {
+      if constexpr (std::is_void_v<detail::await_result<A>>) {
+        co_await std::move(work);
+        result.emplace();
+      } else {
+        detail::value_of<A> value = co_await std::move(work);
+        result.emplace(std::move(value));
+      }
+    } catch (...) {
+      failure = std::current_exception();
+    }
+  }
+
+  template <class T>
+  region<T> make_region(std::span<T> elements, detail::mapping owned) {
+    auto block = std::make_unique<detail::memory_block>(state_.memory(), std::as_bytes(elements),
+                                                        !std::is_const_v<T>, std::move(owned));
+    return detail::internal::make<region<T>>(std::move(block), elements);
+  }
+
+  io_backend backend_;
+  detail::event_loop state_;
+};
+
+namespace detail {
+
+inline event_loop& loop_of(context& owner) noexcept { return internal::state(owner); }
+
+}  // namespace detail
+}  // namespace usbrdma

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <usbrdma/lanes/parley.hpp>
+#include <usbrdma/protocol/lane.hpp>
+
+namespace usbrdma {
+
+enum class lane_kind : std::uint8_t { tcp, verbs, shm };
+
+/// "tcp", "verbs" or "shm", as in USBRDMA_LANES.
+constexpr std::string_view to_string(lane_kind kind) {
+  switch (kind) {
+    case lane_kind::tcp: return "tcp";
+    case lane_kind::verbs: return "verbs";
+    case lane_kind::shm: return "shm";
+  }
+  return "unknown";
+}
+
+namespace detail {
+
+/// A place on one machine where a lane could end. Each side offers its own to the other.
+struct endpoint {
+  bool operator==(const endpoint&) const = default;
+
+  lane_kind kind = lane_kind::tcp;
+  /// The interface or device, as USBRDMA_LANES names it.
+  std::string name;
+  /// Tells apart several endpoints of one name, such as ports or rails.
+  std::uint32_t index = 0;
+  /// The network interface that shares this wire, or `every_wire`. While a lane of a better kind is
+  /// up on a wire, TCP on it is only the spare.
+  std::string wire;
+  /// The transport's own record, of at most 1 KiB. From the peer it is unchecked input.
+  std::string details;
+};
+
+inline constexpr std::string_view every_wire = "*";
+
+/// Two endpoints that may be joined. Only a handshake across them proves it.
+struct pairing {
+  endpoint local;
+  endpoint remote;
+  /// Whether the hints say that it should work. A likely pairing is tried first, waited for when a
+  /// channel opens, and retried often. Any other is tried only while one of its ends has no lane.
+  bool likely = false;
+};
+
+/// Finds and opens the lanes of one kind. Each loop has one of each, as a service.
+class transport {
+ public:
+  /// This machine's endpoints. Every channel asks about once a second, so cache what is dear.
+  virtual std::vector<endpoint> survey() = 0;
+
+  /// What the last survey found wrong and how to mend it, for when no lane can be had.
+  virtual std::string complaint() const { return {}; }
+
+  /// The pairings worth a try, best first. Both lists hold only this transport's kind.
+  virtual std::vector<pairing> pair(std::span<const endpoint> local,
+                                    std::span<const endpoint> remote) = 0;
+
+  /// The two halves of opening a lane, of which the connecting side runs `dial`. They talk over
+  /// `talk`, a connection of their own on which both sides have proved that they belong to the
+  /// channel. They succeed only once a nonce from `talk` has crossed the lane itself.
+  ///
+  /// They fail by throwing, and the channel passes the error on to the other side. It also bounds
+  /// them in time, to a few seconds: give up sooner on a probe that will never arrive.
+  virtual task<std::unique_ptr<lane>> dial(parley& talk, const pairing& ends) = 0;
+  virtual task<std::unique_ptr<lane>> answer(parley& talk, const pairing& ends) = 0;
+
+ protected:
+  ~transport() = default;
+};
+
+}  // namespace detail
+}  // namespace usbrdma

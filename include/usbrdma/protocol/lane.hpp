@@ -1,0 +1,123 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include <usbrdma/core/time.hpp>
+#include <usbrdma/memory/block.hpp>
+
+namespace usbrdma::detail {
+
+/// What a lane can do. It never changes in the lane's life.
+struct lane_traits {
+  /// The largest direct transfer, or zero if the lane is only a pipe.
+  std::size_t max_direct = 0;
+  /// How many direct transfers may be unfinished. The engine never posts more.
+  std::size_t direct_depth = 0;
+  /// Whether direct transfers can read, as well as write.
+  bool direct_reads = false;
+  /// The longest silence of a healthy lane, while the peer answers on another.
+  duration patience = std::chrono::milliseconds(20);
+};
+
+/// An RDMA WRITE or READ. The engine has checked its rights and bounds, and it is never empty.
+struct direct_transfer {
+  enum class way : std::uint8_t { write, read };
+
+  way what = way::write;
+  bytes local;
+  std::uint32_t local_key = 0;
+  std::uint32_t remote_key = 0;
+  std::uint64_t remote_address = 0;
+  void* cookie = nullptr;
+};
+
+/// The engine, as a lane sees it. A lane calls it from the loop, and never from inside one of the
+/// engine's own calls to the lane. Any of these calls may fence the lane before it returns, but
+/// none destroys it.
+class lane_sink {
+ public:
+  /// The next bytes of the pipe, cut anywhere. They are copied, and checked, before this returns.
+  virtual void receive(const_bytes data) noexcept = 0;
+
+  /// Where the next bytes of the pipe belong, or nothing if that is not known. A lane may put some
+  /// there itself and call `landed`, to save a copy. The span lapses at the next call of any kind.
+  virtual bytes landing() noexcept = 0;
+  virtual void landed(std::size_t count) noexcept = 0;
+
+  /// Whether the peer may have fenced this lane to take back writes that still wait in the pipe. A
+  /// lane whose loop has been away must then look for the peer's fence before it delivers any more.
+  virtual bool fears_stale_writes() const noexcept = 0;
+
+  /// The pipe has room again, after `send` took less than it was given.
+  virtual void writable() noexcept = 0;
+
+  /// A direct transfer is in place. A failed one fails the lane instead.
+  virtual void completed(void* cookie) noexcept = 0;
+
+  virtual void failed(std::string_view reason) noexcept = 0;
+
+  /// A fence that `lane::fence` left unfinished is complete.
+  virtual void fenced() noexcept = 0;
+
+ protected:
+  ~lane_sink() = default;
+};
+
+/// One connection between two engines: a reliable, ordered pipe of bytes in each direction and, on
+/// RDMA, direct transfers. It knows nothing of frames. No call blocks, except `await_fence`.
+///
+/// Destroying a lane fences it, and blocks for that if it must.
+class lane : immovable {
+ public:
+  virtual ~lane() = default;
+
+  virtual lane_traits traits() const noexcept = 0;
+
+  /// Begins to deliver, on a later pass of the loop. Until then the lane keeps what arrives.
+  virtual void start(lane_sink& sink) noexcept = 0;
+
+  /// Takes as much of `parts` as it can, in order, and returns the count of bytes. Those bytes are
+  /// the caller's again. If it takes less than all, `writable` or `failed` follows, and the next
+  /// call starts with the bytes that were left.
+  virtual std::size_t send(std::span<const const_bytes> parts) noexcept = 0;
+
+  /// The bytes that the last `send` left are about to move or change. Only a lane that lets its
+  /// peer copy them from where they lie has anything to do: on return it must have no use for that
+  /// address. The next `send` offers as many bytes again.
+  virtual void recall() noexcept {}
+
+  /// Starts a direct transfer. A write is in place before any byte that is sent after it arrives.
+  virtual void post(const direct_transfer& /*transfer*/) noexcept {
+    panic("a direct transfer was posted on a lane that has none");
+  }
+
+  /// Ends a batch of `send` and `post` calls, which a lane may hold back until now.
+  virtual void flush() noexcept {}
+
+  /// The keys of the region that holds `memory`, or null if it has to go through the pipe.
+  virtual const registration* registration_for(const_bytes /*memory*/) noexcept { return nullptr; }
+
+  /// A registration of its own for a grant, or null. Lanes of one device may share it: `existing`
+  /// holds what this channel's lanes have returned for the same grant. It may outlive the lane for
+  /// a pass of the loop, and be dropped before the lane's fence is complete.
+  virtual std::shared_ptr<registration> expose(
+      bytes /*memory*/, access /*rights*/,
+      std::span<const std::shared_ptr<registration>> /*existing*/) noexcept {
+    return nullptr;
+  }
+
+  /// Closes this end for good. From this call on the sink hears nothing but `fenced`.
+  ///
+  /// The fence is complete when neither the device nor the peer can touch memory through this lane.
+  /// Returns true if it is complete already, and then `fenced` is not called.
+  virtual bool fence() noexcept = 0;
+
+  /// Blocks until an unfinished fence is complete, in place of the call to `fenced`.
+  virtual void await_fence() noexcept {}
+};
+
+}  // namespace usbrdma::detail
