@@ -4,14 +4,28 @@ project(
   version: '0.1.0',
   license: 'MIT',
   meson_version: '>= 1.0',
-  default_options: ['cpp_std=c++20', 'warning_level=3', 'buildtype=release'],
+  # Most of a translation unit's time goes on the headers, so each target is built as one.
+  default_options: [
+    'cpp_std=c++20',
+    'warning_level=3',
+    'buildtype=release',
+    'unity=on',
+    'unity_size=1000',
+  ],
 )
 
-usbrdma_dep = declare_dependency(
-  include_directories: 'include',
-  dependencies: [dependency('liburing', version: '>= 2.3'), dependency('libibverbs'), dependency('threads')],
-)
+# rdma-core is always the system's, because a device's provider library must match it.
+libraries = [
+  dependency('liburing', version: '>= 2.3'),
+  dependency('libibverbs', allow_fallback: false),
+  dependency('threads'),
+]
+usbrdma_dep = declare_dependency(include_directories: 'include', dependencies: libraries)
 meson.override_dependency('usbrdma', usbrdma_dep)
+
+if meson.is_subproject()
+  subdir_done()
+endif
 
 # GCC 12 gives this warning for each coroutine in a unity build that holds a lambda.
 add_project_arguments(
@@ -19,6 +33,13 @@ add_project_arguments(
   language: 'cpp',
 )
 
-if not meson.is_subproject() and get_option('tests')
+subdir('packaging')
+if get_option('tools')
+  subdir('apps/cli')
+endif
+if get_option('bench')
+  subdir('bench')
+endif
+if get_option('tests')
   subdir('tests')
 endif
