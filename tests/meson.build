@@ -1,7 +1,24 @@
+# Each folder of tests is one executable, and each executable one translation unit.
+
+cables = find_program('../scripts/cables')
+rdma_guest = find_program('../scripts/rdma-guest')
+python = find_program('python3')
+
+# By default every test has a network of its own, with only a loopback in it.
+add_test_setup(
+  'sandbox',
+  exe_wrapper: [cables, '--sandbox'],
+  timeout_multiplier: 10,
+  is_default: true,
+)
+add_test_setup('plain', timeout_multiplier: 10)
+
+doctest_dep = dependency('doctest', include_type: 'system')
 test_support = declare_dependency(
   include_directories: '.',
-  link_with: static_library('test_support', 'support/main.cpp'),
-  dependencies: usbrdma_dep,
+  compile_args: '-DSOURCE_ROOT="@0@"'.format(meson.project_source_root()),
+  link_with: static_library('test_support', 'support/main.cpp', dependencies: doctest_dep),
+  dependencies: [usbrdma_dep, doctest_dep],
 )
 
 runtime = executable(
@@ -14,3 +31,7 @@ runtime = executable(
 )
 test('runtime', runtime)
 test('runtime on epoll', runtime, env: {'USBRDMA_BACKEND': 'epoll'})
+
+if get_option('tools')
+  subdir('cli')
+endif

@@ -25,7 +25,7 @@ class Build:
         if name not in self._made:
             if not (self._folder / "build.ninja").exists():
                 self._run("meson", "setup", self._folder, ROOT, "--buildtype=release", "-Dbench=true",
-                          "-Dtests=false", "-Dexamples=false", "-Dunity=on", "-Dunity_size=1000")
+                          "-Dtests=false", "-Dexamples=false")
             self._run("ninja", "-C", self._folder, "build.ninja")
             if f"\n{name}:" not in self._run("ninja", "-C", self._folder, "-t", "targets", "all"):
                 raise Skipped(f"{name} is not built, for want of a library that it needs")

@@ -1,0 +1,12 @@
+foreach name : [
+  'test_main',
+]
+  test(
+    'tool ' + name.replace('test_', ''),
+    python,
+    args: ['-B', '-m', 'unittest', name],
+    env: {'USBRDMA_TOOL': usbrdma_tool.full_path()},
+    workdir: meson.current_source_dir(),
+    depends: usbrdma_tool,
+  )
+endforeach
