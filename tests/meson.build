@@ -32,6 +32,8 @@ runtime = executable(
 test('runtime', runtime)
 test('runtime on epoll', runtime, env: {'USBRDMA_BACKEND': 'epoll'})
 
+subdir('cluster')
+
 if get_option('tools')
   subdir('cli')
 endif
