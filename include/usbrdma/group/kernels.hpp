@@ -30,21 +30,15 @@ inline instruction_set best_instruction_set() noexcept {
 
 namespace kernels {
 
-/// The type that arithmetic on `T` is done in.
-template <class T>
-using working = std::conditional_t<one_of<T, f16, bf16>, float, T>;
-
 /// One register of numbers.
 template <class Number, std::size_t Bytes>
 struct pack {
-  static constexpr std::size_t count = Bytes / sizeof(Number);
   using word =
       std::conditional_t<sizeof(Number) <= 2,
                          std::conditional_t<sizeof(Number) == 1, std::uint8_t, std::uint16_t>,
                          std::conditional_t<sizeof(Number) == 4, std::uint32_t, std::uint64_t>>;
   using numbers [[gnu::vector_size(Bytes)]] = Number;
   using words [[gnu::vector_size(Bytes)]] = word;
-  using halves [[gnu::vector_size(Bytes / 2)]] = std::uint16_t;
 
   numbers value;
 };
@@ -111,76 +105,120 @@ struct divide_by {
   int divisor;
 };
 
-/// Processors differ in the sign and payload of the NaN that they produce, so all become one.
-template <class Number, std::size_t Bytes>
-void unify_nans(pack<Number, Bytes>& a) {
-  // NOLINTNEXTLINE(misc-redundant-expression): only a NaN differs from itself.
-  a.value = a.value == a.value ? a.value : std::numeric_limits<Number>::quiet_NaN();
+template <class Operation, class Number, std::size_t Bytes>
+void apply(Operation operation, pack<Number, Bytes>& a, const pack<Number, Bytes>& b) {
+  operation(a, b);
+  if constexpr (!std::integral<Number>) {
+    // Processors differ in the sign and payload of the NaN that they produce, so all become one.
+    // NOLINTNEXTLINE(misc-redundant-expression): only a NaN differs from itself.
+    a.value = a.value == a.value ? a.value : std::numeric_limits<Number>::quiet_NaN();
+  }
 }
 
-template <class T, std::size_t Bytes>
-void load(pack<T, Bytes>& to, const T* from) {
-  std::memcpy(&to.value, from, Bytes);
-}
+/// One register of 16-bit numbers, as two of floats. The order of the elements is up to the pair of
+/// `widen` and `narrow`, which rounds to nearest, ties to even, and meets only the one NaN.
+template <std::size_t Bytes>
+struct widened {
+  pack<float, Bytes> low;
+  pack<float, Bytes> high;
+};
 
-template <class T, std::size_t Bytes>
-void store(T* to, const pack<T, Bytes>& from) {
-  std::memcpy(to, &from.value, Bytes);
+template <std::size_t Bytes>
+void widen(widened<Bytes>& to, const bf16* from) {
+  typename pack<float, Bytes>::words pairs;
+  std::memcpy(&pairs, from, Bytes);
+  to.low.value = decltype(to.low.value)(pairs << 16);
+  to.high.value = decltype(to.high.value)(pairs & 0xffff'0000U);
 }
 
 template <std::size_t Bytes>
-void load(pack<float, Bytes>& to, const bf16* from) {
-  typename pack<float, Bytes>::halves narrow;
-  std::memcpy(&narrow, from, sizeof narrow);
-  to.value =
-      decltype(to.value)(__builtin_convertvector(narrow, typename pack<float, Bytes>::words) << 16);
+void narrow(bf16* to, const widened<Bytes>& from) {
+  using words = pack<float, Bytes>::words;
+  auto low = words(from.low.value);
+  auto high = words(from.high.value);
+  low += 0x7fffU + ((low >> 16) & 1U);
+  high += 0x7fffU + ((high >> 16) & 1U);
+  const words pairs = (low >> 16) | (high & 0xffff'0000U);
+  std::memcpy(static_cast<void*>(to), &pairs, Bytes);
 }
 
-/// Rounds to nearest, ties to even. The one NaN that gets here survives that.
-template <std::size_t Bytes>
-void store(bf16* to, const pack<float, Bytes>& from) {
-  const auto whole = typename pack<float, Bytes>::words(from.value);
-  const auto rounded = (whole + 0x7fffU + ((whole >> 16) & 1U)) >> 16;
-  const auto narrow = __builtin_convertvector(rounded, typename pack<float, Bytes>::halves);
-  std::memcpy(static_cast<void*>(to), &narrow, sizeof narrow);
+// The conversions of `f16`, four at a time and without branches.
+using floats4 = pack<float, 16>::numbers;
+using words4 = pack<float, 16>::words;
+using ints4 = pack<std::int32_t, 16>::numbers;
+
+inline floats4 from_f16(words4 half) {
+  const auto magnitude = ints4(half & 0x7fffU);
+  const ints4 normal = ((magnitude << 13) + 0x3800'0000) | ((magnitude >= 0x7c00) & 0x7f80'0000);
+  const auto subnormal = ints4(__builtin_convertvector(magnitude, floats4) * 0x1p-24F);
+  return floats4(words4(magnitude < 0x400 ? subnormal : normal) | ((half & 0x8000U) << 16));
 }
 
-inline void load(pack<float, 16>& to, const f16* from) {
-  to.value = pack<float, 16>::numbers{from[0], from[1], from[2], from[3]};
+inline words4 to_f16(floats4 value) {
+  const auto magnitude = ints4(words4(value) & 0x7fff'ffffU);
+  const ints4 subnormal = ints4(floats4(magnitude) + 0.5F) - 0x3f00'0000;
+  const ints4 normal = (magnitude - 0x3800'0000 + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  const ints4 beyond = 0x7c00 | ((magnitude > 0x7f80'0000) & 0x200);
+  const ints4 finite = magnitude < 0x3880'0000 ? subnormal : normal;
+  return words4(magnitude < 0x4780'0000 ? finite : beyond) | ((words4(value) >> 16) & 0x8000U);
 }
 
-inline void store(f16* to, const pack<float, 16>& from) {
-  for (int i = 0; i < 4; ++i) to[i] = f16(from.value[i]);
+inline void widen(widened<16>& to, const f16* from) {
+  words4 pairs;
+  std::memcpy(&pairs, from, sizeof pairs);
+  to.low.value = from_f16(pairs);
+  to.high.value = from_f16(pairs >> 16);
+}
+
+inline void narrow(f16* to, const widened<16>& from) {
+  const words4 pairs = to_f16(from.low.value) | (to_f16(from.high.value) << 16);
+  std::memcpy(static_cast<void*>(to), &pairs, sizeof pairs);
 }
 
 #ifdef __x86_64__
-[[gnu::target("avx2,f16c")]] inline void load(pack<float, 32>& to, const f16* from) {
-  pack<float, 32>::halves narrow;
-  std::memcpy(&narrow, from, sizeof narrow);
-  asm("vcvtph2ps {%1, %0|%0, %1}" : "=x"(to.value) : "x"(narrow));
+[[gnu::target("avx2,f16c")]] inline void widen(widened<32>& to, const f16* from) {
+  words4 low;
+  words4 high;
+  std::memcpy(&low, from, sizeof low);
+  std::memcpy(&high, from + 8, sizeof high);
+  asm("vcvtph2ps {%1, %0|%0, %1}" : "=x"(to.low.value) : "x"(low));
+  asm("vcvtph2ps {%1, %0|%0, %1}" : "=x"(to.high.value) : "x"(high));
 }
 
-[[gnu::target("avx2,f16c")]] inline void store(f16* to, const pack<float, 32>& from) {
-  pack<float, 32>::halves narrow;
-  asm("vcvtps2ph {$0, %1, %0|%0, %1, 0}" : "=x"(narrow) : "x"(from.value));
-  std::memcpy(static_cast<void*>(to), &narrow, sizeof narrow);
+[[gnu::target("avx2,f16c")]] inline void narrow(f16* to, const widened<32>& from) {
+  words4 low;
+  words4 high;
+  asm("vcvtps2ph {$0, %1, %0|%0, %1, 0}" : "=x"(low) : "x"(from.low.value));
+  asm("vcvtps2ph {$0, %1, %0|%0, %1, 0}" : "=x"(high) : "x"(from.high.value));
+  std::memcpy(static_cast<void*>(to), &low, sizeof low);
+  std::memcpy(static_cast<void*>(to + 8), &high, sizeof high);
 }
 #endif
 
+/// Combines `Bytes` of each operand.
 template <std::size_t Bytes, class Operation, class T>
 void step(Operation operation, T* out, const T* a, const T* b) {
-  pack<working<T>, Bytes> left;
-  pack<working<T>, Bytes> right;
-  load(left, a);
-  load(right, b);
-  operation(left, right);
-  if constexpr (!std::integral<T>) unify_nans(left);
-  store(out, left);
+  if constexpr (one_of<T, f16, bf16>) {
+    widened<Bytes> left;
+    widened<Bytes> right;
+    widen(left, a);
+    widen(right, b);
+    apply(operation, left.low, right.low);
+    apply(operation, left.high, right.high);
+    narrow(out, left);
+  } else {
+    pack<T, Bytes> left;
+    pack<T, Bytes> right;
+    std::memcpy(&left.value, a, Bytes);
+    std::memcpy(&right.value, b, Bytes);
+    apply(operation, left, right);
+    std::memcpy(out, &left.value, Bytes);
+  }
 }
 
 template <std::size_t Bytes, class Operation, class T>
 void sweep(Operation operation, std::span<T> span, const T* a, const T* b) {
-  constexpr std::size_t width = pack<working<T>, Bytes>::count;
+  constexpr std::size_t width = Bytes / sizeof(T);
   T* const out = span.data();
   const std::size_t whole = span.size() - span.size() % width;
   for (std::size_t i = 0; i < whole; i += width) step<Bytes>(operation, out + i, a + i, b + i);
