@@ -33,6 +33,9 @@ test('runtime', runtime)
 test('runtime on epoll', runtime, env: {'USBRDMA_BACKEND': 'epoll'})
 
 subdir('cluster')
+subdir('relacy')
+subdir('shm')
+subdir('threads')
 
 if get_option('tools')
   subdir('cli')

@@ -2,6 +2,7 @@
 
 #include <usbrdma/core/error.hpp>
 #include <usbrdma/core/log.hpp>
+#include <usbrdma/core/mpmc_queue.hpp>
 #include <usbrdma/core/result.hpp>
 #include <usbrdma/core/scope.hpp>
 #include <usbrdma/core/stop.hpp>
@@ -10,6 +11,8 @@
 #include <usbrdma/io/context.hpp>
 #include <usbrdma/io/file.hpp>
 #include <usbrdma/io/socket.hpp>
+#include <usbrdma/io/task_queue.hpp>
+#include <usbrdma/io/thread_pool.hpp>
 #include <usbrdma/io/timeout.hpp>
 #include <usbrdma/memory/half.hpp>
 #include <usbrdma/memory/region.hpp>

@@ -9,8 +9,10 @@
 #include <usbrdma/core/stop.hpp>
 #include <usbrdma/io/epoll_backend.hpp>
 #include <usbrdma/io/event_loop.hpp>
+#include <usbrdma/io/posted_call.hpp>
 #include <usbrdma/io/sleep.hpp>
 #include <usbrdma/io/uring_backend.hpp>
+#include <usbrdma/memory/numa.hpp>
 #include <usbrdma/memory/region.hpp>
 
 namespace usbrdma {
@@ -29,6 +31,9 @@ struct context_options {
   io_backend backend = io_backend::automatic;
   /// The size of the io_uring submission queue. It limits batching, and nothing else.
   unsigned ring_entries = 256;
+  /// Where regions lie, and where the thread stays while it is in `run`. If unset, both are left to
+  /// the kernel and to `numactl`: a page then lies beside the thread that first touches it.
+  std::optional<numa_node> node;
 };
 
 namespace detail {
@@ -74,7 +79,9 @@ class context : detail::immovable {
 
   explicit context(const context_options& options)
       : backend_(options.backend),
-        state_(detail::open_backend(options, backend_), detail::saturate(options.spin)) {}
+        state_(detail::open_backend(options, backend_), detail::saturate(options.spin)) {
+    if (options.node) place_.emplace(*options.node);
+  }
 
   /// Runs the loop until a task or an operation ends, and returns its value or rethrows.
   template <detail::awaitable A>
@@ -82,6 +89,8 @@ class context : detail::immovable {
     if (state_.running()) {
       throw error(errc::invalid_argument, "context::run was called inside a task: use co_await");
     }
+    std::optional<detail::numa_stay> stay;
+    if (place_) stay.emplace(*place_);
     std::optional<detail::value_of<A>> result;
     std::exception_ptr failure;
     detail::cancel_source stop;
@@ -97,6 +106,15 @@ class context : detail::immovable {
     return run(with_stop_token(std::move(work), std::move(token)));
   }
 
+  /// Has `function` called on this context's thread. It is the one member that any thread may use.
+  ///
+  /// Calls are made in the order posted, inside `run` or at the latest by the destructor. Nothing
+  /// holds a poster back: for a stream of work use a `task_queue`. An exception is logged.
+  template <std::invocable Function>
+  void post(Function function) {
+    state_.post(*new detail::posted_call<Function>(std::move(function)));
+  }
+
   /// Suspends the awaiting task for at least `time`. Zero lets the loop make one pass.
   template <class Rep, class Period>
   auto sleep(std::chrono::duration<Rep, Period> time) {
@@ -107,18 +125,39 @@ class context : detail::immovable {
   /// huge pages where they can be had.
   template <detail::element T>
   region<T> allocate(std::size_t count) {
-    if (count > std::numeric_limits<std::size_t>::max() / sizeof(T)) {
-      throw detail::system_failure(ENOMEM, detail::concat("cannot allocate ", count, " elements"));
-    }
-    detail::mapping pages = detail::mapping::anonymous(count * sizeof(T));
-    const std::span<T> elements(reinterpret_cast<T*>(pages.pages().data()), count);
-    return make_region(elements, std::move(pages));
+    return allocate_at<T>(count, place_);
+  }
+
+  /// The same on `node`. Throws `errc::invalid_argument` if there is no such node.
+  template <detail::element T>
+  region<T> allocate(std::size_t count, numa_node node) {
+    return allocate_at<T>(count, detail::numa_place(node));
   }
 
   /// A region over memory that stays the caller's, and that must outlive the region.
   template <detail::readable_buffer R>
   region<detail::element_of<R>> adopt(R&& memory) {
     return make_region(detail::span_of(memory), {});
+  }
+
+  /// A region over the whole of a dma-buf, such as a GPU's driver exports. The descriptor stays the
+  /// caller's, who may close it at once. A const `T` needs only read access.
+  ///
+  /// Throws `errc::invalid_argument` if it is no dma-buf, and `errc::not_supported` if the CPU
+  /// cannot map it.
+  template <detail::element T>
+  region<T> import_dma_buf(int descriptor) {
+    auto buffer = std::make_shared<const detail::dma_buf>(descriptor, !std::is_const_v<T>);
+    const detail::bytes all = buffer->memory();
+    const std::span<T> elements(reinterpret_cast<T*>(all.data()), all.size() / sizeof(T));
+    return make_region(elements, {}, std::move(buffer));
+  }
+
+  /// Hold the result while your own code reads or writes `memory` that lies in an imported dma-buf.
+  template <detail::readable_buffer R>
+  cpu_access sync_for_cpu(R&& memory) {
+    return detail::sync_for_cpu(*state_.memory(), std::as_bytes(detail::span_of(memory)),
+                                !std::is_const_v<detail::element_of<R>>);
   }
 
   /// The backend in use: never `automatic`.
@@ -144,13 +183,27 @@ class context : detail::immovable {
   }
 
   template <class T>
-  region<T> make_region(std::span<T> elements, detail::mapping owned) {
+  region<T> allocate_at(std::size_t count, const std::optional<detail::numa_place>& place) {
+    if (count > std::numeric_limits<std::size_t>::max() / sizeof(T)) {
+      throw detail::system_failure(ENOMEM, detail::concat("cannot allocate ", count, " elements"));
+    }
+    detail::mapping pages = detail::mapping::anonymous(count * sizeof(T));
+    if (place) place->attract(pages.pages());
+    const std::span<T> elements(reinterpret_cast<T*>(pages.pages().data()), count);
+    return make_region(elements, std::move(pages));
+  }
+
+  template <class T>
+  region<T> make_region(std::span<T> elements, detail::mapping owned,
+                        std::shared_ptr<const detail::dma_buf> imported = {}) {
     auto block = std::make_unique<detail::memory_block>(state_.memory(), std::as_bytes(elements),
-                                                        !std::is_const_v<T>, std::move(owned));
+                                                        !std::is_const_v<T>, std::move(owned),
+                                                        std::move(imported));
     return detail::internal::make<region<T>>(std::move(block), elements);
   }
 
   io_backend backend_;
+  std::optional<detail::numa_place> place_;
   detail::event_loop state_;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -7,6 +8,7 @@
 #include <vector>
 
 #include <usbrdma/core/list.hpp>
+#include <usbrdma/memory/dma_buf.hpp>
 #include <usbrdma/memory/mapping.hpp>
 
 namespace usbrdma::detail {
@@ -55,6 +57,9 @@ class memory_registry : immovable {
   /// The registration that covers `memory`, made on first use. Null if it must be staged.
   const registration* registration_for(const_bytes memory, memory_domain& domain);
 
+  /// The dma-buf that `memory` lies in, or null. It costs one load while there are none.
+  std::shared_ptr<const dma_buf> dma_buf_at(const_bytes memory);
+
   /// Deregisters every block from `domain`.
   void forget(const memory_domain& domain) noexcept;
 
@@ -66,26 +71,30 @@ class memory_registry : immovable {
 
   std::mutex mutex_;  // A region without grants may be destroyed on any thread.
   index blocks_;
+  std::atomic<std::size_t> dma_buf_count_ = 0;
 };
 
 /// The untyped state of a region.
 class memory_block : immovable {
  public:
-  /// `owned` is empty if the memory is the user's.
+  /// `owned` is empty if the memory is the user's, or that of `imported`.
   memory_block(std::shared_ptr<memory_registry> registry, const_bytes memory, bool writable,
-               mapping owned)
+               mapping owned, std::shared_ptr<const dma_buf> imported = {})
       : registry_(std::move(registry)),
         memory_(unconst(memory)),
         writable_(writable),
-        owned_(std::move(owned)) {
+        owned_(std::move(owned)),
+        imported_(std::move(imported)) {
     const std::lock_guard lock(registry_->mutex_);
     entry_ = registry_->blocks_.emplace(address(), this);
+    if (imported_) ++registry_->dma_buf_count_;
   }
 
   ~memory_block() {
     while (block_user* user = users.front()) user->evict();
     const std::lock_guard lock(registry_->mutex_);
     registry_->blocks_.erase(entry_);
+    if (imported_) --registry_->dma_buf_count_;
     slots_.clear();
   }
 
@@ -94,6 +103,9 @@ class memory_block : immovable {
     return reinterpret_cast<std::uintptr_t>(memory_.data());
   }
   bool writable() const noexcept { return writable_; }
+
+  /// Null for ordinary memory.
+  const dma_buf* imported() const noexcept { return imported_.get(); }
 
   list<block_user, block_user> users;
 
@@ -110,6 +122,7 @@ class memory_block : immovable {
   bytes memory_;
   bool writable_;
   mapping owned_;
+  std::shared_ptr<const dma_buf> imported_;
   std::vector<slot> slots_;
 };
 
@@ -136,6 +149,13 @@ inline const registration* memory_registry::registration_for(const_bytes memory,
   }
   block->slots_.push_back({&domain, domain.enroll(*block)});
   return block->slots_.back().entry.get();
+}
+
+inline std::shared_ptr<const dma_buf> memory_registry::dma_buf_at(const_bytes memory) {
+  if (dma_buf_count_.load(std::memory_order_relaxed) == 0) return nullptr;
+  const std::lock_guard lock(mutex_);
+  const memory_block* block = find_locked(memory);
+  return block != nullptr ? block->imported_ : nullptr;
 }
 
 inline void memory_registry::forget(const memory_domain& domain) noexcept {

@@ -25,11 +25,15 @@ struct internal {
   }
 };
 
+inline cpu_access sync_for_cpu(memory_registry& registry, const_bytes memory, bool writes) {
+  return internal::make<cpu_access>(registry.dma_buf_at(memory), writes);
+}
+
 }  // namespace detail
 
 /// An array of `T` that RDMA devices reach without a copy, through it or through any span of it.
-/// It comes from `context::allocate` or `context::adopt`, and is registered with a device once, on
-/// first use.
+/// It comes from `context::allocate`, `adopt` or `import_dma_buf`, and is registered with a device
+/// once, on first use.
 ///
 /// Destroying it fences its grants: afterwards no peer can touch the memory. While it has grants it
 /// belongs to its context's thread.

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <concepts>
+#include <exception>
+#include <memory>
+#include <utility>
+
+#include <usbrdma/core/log.hpp>
+#include <usbrdma/core/scheduler.hpp>
+
+namespace usbrdma::detail {
+
+/// A function on its way to a context's thread. It owns itself until it has run.
+template <std::invocable Function>
+class posted_call final : public runnable {
+ public:
+  explicit posted_call(Function function) : function_(std::move(function)) {}
+
+  void run() noexcept override {
+    const std::unique_ptr<posted_call> self(this);
+    try {
+      function_();
+    } catch (const std::exception& failure) {
+      log(log_level::error, "a function given to context::post threw: ", failure.what());
+    }
+  }
+
+ private:
+  Function function_;
+};
+
+}  // namespace usbrdma::detail

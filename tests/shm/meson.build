@@ -1,0 +1,17 @@
+one_host = executable(
+  'one_host',
+  'dma_buf_test.cpp',
+  'numa_test.cpp',
+  link_args: '-Wl,--wrap=ioctl',
+  dependencies: test_support,
+)
+test('one host', one_host, args: '--test-suite-exclude=guest')
+test(
+  'NUMA and dma-buf in the guest',
+  rdma_guest,
+  args: ['--numa', one_host, '--test-suite=guest'],
+  suite: 'guest',
+  timeout: 60,
+  is_parallel: false,
+  priority: -1,
+)
