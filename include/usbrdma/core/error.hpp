@@ -32,6 +32,8 @@ enum class errc {
   device_error,           ///< An RDMA device refused a call or failed a work request.
   not_supported,
   limit_exceeded,
+  corrupt_data,    ///< Bytes do not match their hash.
+  source_changed,  ///< A file changed while it was being copied.
 };
 
 namespace detail {
@@ -63,6 +65,8 @@ class error_category final : public std::error_category {
       case errc::device_error: return "device error";
       case errc::not_supported: return "not supported";
       case errc::limit_exceeded: return "limit exceeded";
+      case errc::corrupt_data: return "corrupt data";
+      case errc::source_changed: return "source changed";
     }
     return "unknown error";
   }
