@@ -5,6 +5,7 @@
 #include <array>
 #include <cctype>
 #include <charconv>
+#include <cmath>
 #include <cstdint>
 #include <cstdio>
 #include <optional>
@@ -54,7 +55,7 @@ inline std::optional<std::uint64_t> to_size(std::string_view text) {
     for (std::size_t i = 0; i <= power; ++i) size->number *= suffix == "b" ? 1000 : 1024;
   }
   if (size->number >= 0x1p63L) return {};
-  return static_cast<std::uint64_t>(size->number + 0.5L);
+  return static_cast<std::uint64_t>(std::round(size->number));
 }
 
 /// As `to_size`, and throws `std::invalid_argument` where that gives nothing.
