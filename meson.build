@@ -37,6 +37,9 @@ subdir('packaging')
 if get_option('tools')
   subdir('apps/cli')
 endif
+if get_option('examples')
+  subdir('examples')
+endif
 if get_option('bench')
   subdir('bench')
 endif

@@ -33,6 +33,7 @@ test('runtime', runtime)
 test('runtime on epoll', runtime, env: {'USBRDMA_BACKEND': 'epoll'})
 
 subdir('cluster')
+subdir('verbs')
 subdir('relacy')
 subdir('shm')
 subdir('threads')

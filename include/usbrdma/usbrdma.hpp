@@ -17,3 +17,5 @@
 #include <usbrdma/memory/half.hpp>
 #include <usbrdma/memory/region.hpp>
 #include <usbrdma/memory/remote.hpp>
+#include <usbrdma/verbs/device.hpp>
+#include <usbrdma/verbs/queue_pair.hpp>

@@ -1,0 +1,262 @@
+#pragma once
+
+#include <fcntl.h>
+#include <sys/random.h>
+
+#include <bit>
+#include <list>
+#include <mutex>
+#include <span>
+#include <thread>
+
+#include <usbrdma/core/time.hpp>
+#include <usbrdma/verbs/domain.hpp>
+
+namespace usbrdma::verbs {
+
+/// What two queue pairs tell each other, by any means, before they connect. It is a plain value.
+struct endpoint {
+  verbs::gid gid{};
+  std::uint32_t queue_pair_number = 0;
+  /// The first packet sequence number that this side sends.
+  std::uint32_t psn = 0;
+  /// The port's address on InfiniBand.
+  std::uint16_t lid = 0;
+  /// The largest packet that this side takes: 256, 512, 1024, 2048 or 4096. The smaller is used.
+  std::uint16_t mtu = 0;
+};
+
+}  // namespace usbrdma::verbs
+
+namespace usbrdma::detail {
+
+/// The name of the first field of `peer` that no device would give, or null.
+inline const char* malformed_field(const verbs::endpoint& peer) noexcept {
+  constexpr std::uint32_t most = 0xff'ffff;
+  if (peer.queue_pair_number < 2 || peer.queue_pair_number > most) return "queue_pair_number";
+  if (peer.psn > most) return "psn";
+  if (peer.mtu < 256 || peer.mtu > 4096 || !std::has_single_bit(peer.mtu)) return "mtu";
+  return nullptr;
+}
+
+/// An RC queue pair with its completion queue and the buffers that its requests use. It knows no
+/// loop. One thread posts and polls; `connect` and `destroy` can block, and may run on another.
+///
+/// It asks for nothing that the USB4 driver lacks. Callers signal every request, and never have
+/// more unpolled than the depths, so the completion queue cannot overflow.
+class verbs_connection : immovable {
+ public:
+  verbs_connection(std::shared_ptr<verbs_domain> domain, port_facts facts, std::uint32_t send_depth,
+                   std::uint32_t receive_depth)
+      : domain_(std::move(domain)), facts_(std::move(facts)) {
+    ibv_context* opened = domain_->context();
+    channel_ = own_result(ibv_create_comp_channel(opened), name(), "ibv_create_comp_channel");
+    check(::fcntl(channel_->fd, F_SETFL, O_NONBLOCK), "fcntl");
+    const auto completions = static_cast<int>(send_depth + receive_depth);
+    queue_ = own_result(ibv_create_cq(opened, completions, nullptr, channel_.get(), 0), name(),
+                        "ibv_create_cq");
+    ibv_qp_init_attr wanted{};
+    wanted.send_cq = wanted.recv_cq = queue_.get();
+    wanted.cap = {send_depth, receive_depth, 1, 1, 0};
+    wanted.qp_type = IBV_QPT_RC;
+    pair_ = own_result(ibv_create_qp(domain_->pd(), &wanted), name(), "ibv_create_qp");
+    number_ = pair_->qp_num;
+
+    // Queue pair numbers repeat after a reboot, so only this tells old frames from new.
+    check(::getrandom(&psn_, sizeof psn_, 0), "getrandom");
+    psn_ &= 0xff'ffff;
+    ibv_qp_attr initial{};
+    initial.port_num = facts_.info.port;
+    initial.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
+    move_to(IBV_QPS_INIT, initial, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, "INIT");
+  }
+
+  ~verbs_connection() { destroy(); }
+
+  const port_facts& facts() const noexcept { return facts_; }
+  const std::string& name() const noexcept { return facts_.info.name; }
+  verbs_domain& domain() const noexcept { return *domain_; }
+  int event_descriptor() const noexcept { return channel_->fd; }
+
+  verbs::endpoint local(const gid_entry& source) const noexcept {
+    return {source.value, number_, psn_, facts_.lid, static_cast<std::uint16_t>(facts_.info.mtu)};
+  }
+
+  /// A registered buffer that lasts as long as the queue pair.
+  pinned_buffer& add_buffer(std::size_t size, unsigned flags = IBV_ACCESS_LOCAL_WRITE) {
+    return buffers_.emplace_back(*domain_, size, flags);
+  }
+
+  /// Blocks while the kernel resolves the peer's address. `reads` is how many READs may be under
+  /// way in each direction.
+  void connect(const verbs::endpoint& peer, const gid_entry& source, std::uint8_t reads) {
+    const std::lock_guard lock(mutex_);
+    if (!pair_) throw cancellation("connect");
+    ibv_qp_attr settings{};
+    const std::uint32_t mtu = std::min<std::uint32_t>(peer.mtu, facts_.info.mtu);
+    settings.path_mtu = static_cast<ibv_mtu>(std::countr_zero(mtu / 128));
+    settings.dest_qp_num = peer.queue_pair_number;
+    settings.rq_psn = peer.psn;
+    settings.max_dest_rd_atomic = reads;
+    settings.min_rnr_timer = 12;
+    settings.ah_attr = route_to(peer, source);
+    move_to(IBV_QPS_RTR, settings,
+            IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+            concat("RTR (from ", gid_text(source.value), " to ", gid_text(peer.gid), ")"));
+
+    settings.timeout = 14;   // 67 ms a try, so a dead peer shows in about half a second.
+    settings.retry_cnt = 6;  // Soft-RoCE takes 7 to mean for ever.
+    settings.rnr_retry = 7;
+    settings.sq_psn = psn_;
+    settings.max_rd_atomic = reads;
+    move_to(IBV_QPS_RTS, settings,
+            IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
+                IBV_QP_MAX_QP_RD_ATOMIC,
+            "RTS");
+  }
+
+  /// Posts `requests` in one call, and returns zero or an errno. Any but EOPNOTSUPP is the end of
+  /// the queue pair: the USB4 driver may have used up a sequence number.
+  template <class Request>
+  int post(std::span<Request> requests) noexcept {
+    for (Request& request : requests) request.next = &request + 1;
+    requests.back().next = nullptr;
+    Request* refused = requests.data();
+    const int result = post_chain(requests.data(), &refused);
+    const bool named = refused >= requests.data() && refused <= &requests.back();
+    if (result == 0) unpolled_ += requests.size();
+    if (result != 0 && named) unpolled_ += static_cast<std::size_t>(refused - requests.data());
+    return result < 0 ? errno : result;
+  }
+
+  /// How many of `room` were filled, or a negative number if the queue has failed.
+  int poll(std::span<ibv_wc> room) noexcept {
+    const int count = ibv_poll_cq(queue_.get(), static_cast<int>(room.size()), room.data());
+    if (count > 0) unpolled_ -= std::min(unpolled_, static_cast<std::size_t>(count));
+    return count;
+  }
+
+  /// Asks for one event at the next completion. Those that are already queued raise none.
+  bool request_event() noexcept { return ibv_req_notify_cq(queue_.get(), 0) == 0; }
+
+  /// Takes an event off the descriptor, if there is one. False if the device has gone.
+  bool take_event() noexcept {
+    ibv_cq* queue = nullptr;
+    void* unused = nullptr;
+    errno = 0;
+    if (ibv_get_cq_event(channel_.get(), &queue, &unused) != 0) {
+      return errno == EAGAIN || errno == EINTR;
+    }
+    ibv_ack_cq_events(queue, 1);
+    return true;
+  }
+
+  /// Moves to the error state, in which the device neither sends nor accepts anything.
+  void halt() noexcept {
+    const std::lock_guard lock(mutex_);
+    halt_locked();
+  }
+
+  /// Halts, drains and destroys the queue pair and lets go of the device. On return nothing can
+  /// touch memory through it. A second caller waits for the first.
+  void destroy() noexcept {
+    const std::lock_guard lock(mutex_);
+    halt_locked();
+    if (pair_) drain();
+    pair_.reset();
+    queue_.reset();
+    channel_.reset();
+    buffers_.clear();
+    domain_.reset();
+  }
+
+ private:
+  int post_chain(ibv_send_wr* first, ibv_send_wr** refused) noexcept {
+    return ibv_post_send(pair_.get(), first, refused);
+  }
+
+  int post_chain(ibv_recv_wr* first, ibv_recv_wr** refused) noexcept {
+    return ibv_post_recv(pair_.get(), first, refused);
+  }
+
+  ibv_ah_attr route_to(const verbs::endpoint& peer, const gid_entry& source) const noexcept {
+    ibv_ah_attr route{};
+    route.port_num = facts_.info.port;
+    route.dlid = peer.lid;
+    if (facts_.infiniband) return route;
+    route.is_global = 1;
+    route.grh.sgid_index = source.index;
+    route.grh.hop_limit = 64;
+    // The USB4 driver ignores the address, yet the kernel insists on resolving it. Our own always
+    // resolves, even when the two hosts share no network.
+    std::ranges::copy(facts_.info.usb4 ? source.value : peer.gid, route.grh.dgid.raw);
+    return route;
+  }
+
+  void move_to(ibv_qp_state state, ibv_qp_attr settings, int mask, std::string_view label) {
+    settings.qp_state = state;
+    const int failure = ibv_modify_qp(pair_.get(), &settings, mask | IBV_QP_STATE);
+    if (failure != 0) throw verbs_failure(name(), concat("ibv_modify_qp to ", label), failure);
+  }
+
+  void halt_locked() noexcept {
+    if (!pair_ || std::exchange(halted_, true)) return;
+    ibv_qp_attr settings{};
+    settings.qp_state = IBV_QPS_ERR;
+    // It fails only on a device that has gone, which flushes nothing and touches nothing.
+    if (ibv_modify_qp(pair_.get(), &settings, IBV_QP_STATE) != 0) unpolled_ = 0;
+  }
+
+  // A marker cannot be posted to a failed USB4 queue pair, so the flushes are counted instead.
+  void drain() noexcept {
+    const time_point limit = clock::now() + std::chrono::seconds(1);
+    std::array<ibv_wc, 64> flushed{};
+    while (unpolled_ > 0 && clock::now() < limit) {
+      const int count = poll(flushed);
+      if (count < 0) return;
+      if (count == 0) std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+  }
+
+  std::shared_ptr<verbs_domain> domain_;
+  port_facts facts_;
+  std::list<pinned_buffer> buffers_;
+  verbs_handle<ibv_comp_channel> channel_;
+  verbs_handle<ibv_cq> queue_;
+  verbs_handle<ibv_qp> pair_;
+  std::uint32_t number_ = 0;
+  std::uint32_t psn_ = 0;
+  std::size_t unpolled_ = 0;
+  bool halted_ = false;
+  std::mutex mutex_;
+};
+
+/// A signalled request for `piece`, which must stay where it is until the request is posted.
+inline ibv_send_wr send_request(ibv_wr_opcode opcode, std::uint64_t id, ibv_sge& piece,
+                                std::uint64_t remote_address = 0,
+                                std::uint32_t remote_key = 0) noexcept {
+  ibv_send_wr request{};
+  request.wr_id = id;
+  request.sg_list = &piece;
+  request.num_sge = piece.length == 0 ? 0 : 1;
+  request.opcode = opcode;
+  request.send_flags = IBV_SEND_SIGNALED;
+  request.wr.rdma.remote_addr = remote_address;
+  request.wr.rdma.rkey = remote_key;
+  return request;
+}
+
+inline ibv_recv_wr receive_request(std::uint64_t id, ibv_sge& piece) noexcept {
+  return {id, nullptr, &piece, piece.length == 0 ? 0 : 1};
+}
+
+/// What a failed completion means to somebody who does not know the statuses by heart.
+inline std::string completion_text(ibv_wc_status status) {
+  const std::string_view text = ibv_wc_status_str(status);
+  if (status == IBV_WC_RETRY_EXC_ERR) return concat("the peer does not answer (", text, ")");
+  if (status == IBV_WC_WR_FLUSH_ERR) return concat("the queue pair has failed (", text, ")");
+  return std::string(text);
+}
+
+}  // namespace usbrdma::detail

@@ -1,0 +1,71 @@
+#pragma once
+
+// GID tables: reading one, and telling which of its rows is likeliest to reach a peer.
+
+#include <arpa/inet.h>
+#include <infiniband/verbs.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include <usbrdma/verbs/handle.hpp>
+
+namespace usbrdma::verbs {
+
+/// A port's address, in network byte order. On RoCE it is an IPv6 or an IPv4-mapped address.
+using gid = std::array<std::uint8_t, 16>;
+
+}  // namespace usbrdma::verbs
+
+namespace usbrdma::detail {
+
+/// From the most wanted to the least. Two GIDs can talk only if they are of one kind.
+enum class gid_kind : std::uint8_t { ipv4, ipv6, link_local, roce_v1, infiniband };
+
+struct gid_entry {
+  verbs::gid value{};
+  gid_kind kind = gid_kind::ipv4;
+  std::uint8_t index = 0;
+  /// The netdev that the row belongs to, or 0.
+  unsigned interface = 0;
+};
+
+inline gid_kind gid_kind_of(const verbs::gid& value, std::uint32_t type) {
+  constexpr std::array<std::uint8_t, 12> ipv4_prefix{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
+  if (type == IBV_GID_TYPE_IB) return gid_kind::infiniband;
+  if (type == IBV_GID_TYPE_ROCE_V1) return gid_kind::roce_v1;
+  if (std::equal(ipv4_prefix.begin(), ipv4_prefix.end(), value.begin())) return gid_kind::ipv4;
+  const bool link_local = value[0] == 0xfe && (value[1] & 0xc0) == 0x80;
+  return link_local ? gid_kind::link_local : gid_kind::ipv6;
+}
+
+inline std::string gid_text(const verbs::gid& value) {
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  inet_ntop(AF_INET6, value.data(), text.data(), text.size());
+  return text.data();
+}
+
+/// The rows that `port` has in use, best first. A table has holes, and its rows move when a link
+/// flaps. `capacity` bounds the rows of all the device's ports.
+inline std::vector<gid_entry> read_gid_table(ibv_context* opened, std::uint8_t port,
+                                             std::size_t capacity) {
+  std::vector<ibv_gid_entry> table(std::max<std::size_t>(capacity, 1));
+  const ssize_t count = ibv_query_gid_table(opened, table.data(), table.size(), 0);
+  if (count < 0) throw verbs_failure(opened, "ibv_query_gid_table", static_cast<int>(-count));
+  table.resize(static_cast<std::size_t>(count));
+  std::vector<gid_entry> rows;
+  for (const ibv_gid_entry& row : table) {
+    const verbs::gid value = std::to_array(row.gid.raw);
+    // An address vector has one byte for the index.
+    if (row.port_num != port || row.gid_index > UINT8_MAX || value == verbs::gid{}) continue;
+    const auto index = static_cast<std::uint8_t>(row.gid_index);
+    rows.push_back({value, gid_kind_of(value, row.gid_type), index, row.ndev_ifindex});
+  }
+  std::ranges::stable_sort(rows, {}, &gid_entry::kind);
+  return rows;
+}
+
+}  // namespace usbrdma::detail

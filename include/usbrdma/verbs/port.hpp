@@ -1,0 +1,169 @@
+#pragma once
+
+// Finding this machine's RDMA ports and describing them.
+
+#include <net/if.h>
+
+#include <cstring>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <usbrdma/verbs/gid.hpp>
+#include <usbrdma/verbs/handle.hpp>
+#include <usbrdma/verbs/usb4.hpp>
+
+namespace usbrdma::verbs {
+
+/// One port of an RDMA device, as it was when it was looked at.
+struct device_info {
+  std::string name;
+  std::uint8_t port = 1;
+  /// Whether the link is up.
+  bool active = false;
+  /// Whether it is a rail of the `usb4_rdma` driver.
+  bool usb4 = false;
+  /// The NUMA node that the device is attached to, or -1 if none is known.
+  int numa_node = -1;
+  /// The port's MTU in bytes: 256 to 4096.
+  std::uint32_t mtu = 0;
+  /// The GID that a queue pair uses, as text, with its row in the table. Empty and -1 if none.
+  std::string gid;
+  int gid_index = -1;
+  /// The network interface that this GID belongs to. Empty on InfiniBand.
+  std::string netdev;
+  /// Why the port cannot carry a queue pair now, and the remedy. Empty if it can.
+  std::string problem;
+};
+
+}  // namespace usbrdma::verbs
+
+namespace usbrdma::detail {
+
+/// `device_info`, and the rest of what the library needs to know of a port.
+struct port_facts {
+  verbs::device_info info;
+  std::vector<gid_entry> gids;
+  bool infiniband = false;
+  std::uint16_t lid = 0;
+  std::size_t max_message = 0;
+  std::uint32_t max_queue_depth = 0;
+  /// How many READs it can have under way, as the initiator and as the target.
+  std::uint8_t max_reads = 0;
+  /// The ports of one cable have the same text here: a USB4 cable has a device for each rail.
+  std::string cable;
+  usb4_cable usb4;
+};
+
+inline std::string interface_name(unsigned index) {
+  std::array<char, IF_NAMESIZE> name{};
+  return index != 0 && ::if_indextoname(index, name.data()) != nullptr ? name.data() : "";
+}
+
+inline std::string problem_of(const port_facts& facts, const ibv_device_attr& device) {
+  const verbs::device_info& info = facts.info;
+  if (info.usb4 && device.max_qp == 1) {
+    return "the driver is in Apple mode, which has no reliable connections";
+  }
+  if (!info.active) return "the port is down. Check the cable and its other end.";
+  if (!facts.gids.empty()) return {};
+  if (info.usb4) return "the GID table is empty. Load thunderbolt_ibverbs with roce_netdev set.";
+  return "the GID table is empty. Bring its network interface up, with an address.";
+}
+
+inline ibv_device_attr query_device(ibv_context* opened) {
+  ibv_device_attr device{};
+  const int failure = ibv_query_device(opened, &device);
+  if (failure != 0) throw verbs_failure(opened, "ibv_query_device", failure);
+  return device;
+}
+
+inline port_facts describe_port(ibv_context* opened, const ibv_device_attr& device,
+                                std::uint8_t number) {
+  ibv_port_attr port{};
+  const int failure = ibv_query_port(opened, number, &port);
+  if (failure != 0) throw verbs_failure(opened, concat("ibv_query_port ", number), failure);
+  const std::string controller = concat(opened->device->ibdev_path, "/device");
+
+  port_facts facts;
+  facts.gids = read_gid_table(opened, number,
+                              static_cast<std::size_t>(port.gid_tbl_len) * device.phys_port_cnt);
+  facts.infiniband = port.link_layer != IBV_LINK_LAYER_ETHERNET;
+  facts.lid = port.lid;
+  facts.max_message = port.max_msg_sz;
+  facts.max_queue_depth = static_cast<std::uint32_t>(device.max_qp_wr);
+  facts.max_reads =
+      static_cast<std::uint8_t>(std::min({device.max_qp_rd_atom, device.max_qp_init_rd_atom, 16}));
+
+  verbs::device_info& info = facts.info;
+  info.name = opened->device->name;
+  info.port = number;
+  info.active = port.state == IBV_PORT_ACTIVE;
+  info.usb4 = is_usb4(device);
+  info.numa_node =
+      parse_number<int>(read_attribute(controller + "/numa_node").value_or("")).value_or(-1);
+  info.mtu = 128U << port.active_mtu;
+  if (!facts.gids.empty()) {
+    info.gid = gid_text(facts.gids.front().value);
+    info.gid_index = facts.gids.front().index;
+    info.netdev = interface_name(facts.gids.front().interface);
+  }
+  info.problem = problem_of(facts, device);
+
+  facts.cable = concat(info.name, "/", number);
+  if (const std::optional<unsigned> domain = usb4_domain(info.name); domain && info.usb4) {
+    facts.cable = concat("usb4/", *domain);
+    facts.usb4 = find_usb4_cable(controller, *domain);
+  }
+  return facts;
+}
+
+/// The devices that libibverbs finds. A kernel without RDMA support has none.
+class device_list {
+ public:
+  device_list() : list_(ibv_get_device_list(&count_)) {}
+
+  std::span<ibv_device* const> devices() const noexcept {
+    return {list_.get(), list_ ? static_cast<std::size_t>(count_) : 0};
+  }
+
+ private:
+  int count_ = 0;
+  verbs_handle<ibv_device*> list_;
+};
+
+inline verbs_handle<ibv_context> open_device(std::string_view name) {
+  const device_list all;
+  std::string names;
+  for (ibv_device* device : all.devices()) {
+    if (name == device->name) return own_result(ibv_open_device(device), name, "ibv_open_device");
+    names += concat(names.empty() ? "" : ", ", device->name);
+  }
+  throw error(errc::device_error, concat("there is no RDMA device ", quote(name),
+                                         ": this machine has ", names.empty() ? "none" : names));
+}
+
+/// Every port of every device, by name. It leaves none open, since that would hold up its removal.
+inline std::vector<port_facts> survey_ports() {
+  std::vector<port_facts> ports;
+  const device_list all;
+  for (ibv_device* listed : all.devices()) {
+    try {
+      const auto opened = own_result(ibv_open_device(listed), listed->name, "ibv_open_device");
+      const ibv_device_attr device = query_device(opened.get());
+      for (unsigned number = 1; number <= device.phys_port_cnt; ++number) {
+        ports.push_back(describe_port(opened.get(), device, static_cast<std::uint8_t>(number)));
+      }
+    } catch (const error& failure) {
+      verbs::device_info& info = ports.emplace_back().info;
+      info.name = listed->name;
+      info.problem = std::string_view(failure.what()).substr(info.name.size() + 2);
+    }
+  }
+  std::ranges::stable_sort(ports, [](const port_facts& left, const port_facts& right) {
+    return ::strverscmp(left.info.name.c_str(), right.info.name.c_str()) < 0;
+  });
+  return ports;
+}
+
+}  // namespace usbrdma::detail

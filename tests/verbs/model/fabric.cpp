@@ -1,0 +1,262 @@
+// What a test does to the model, and asks of it.
+
+#include <arpa/inet.h>
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <fstream>
+#include <utility>
+
+#include "world.hpp"
+
+namespace model {
+namespace {
+
+std::atomic<world*> active_world{nullptr};
+
+void write_attribute(const std::filesystem::path& file, const std::string& value) {
+  std::filesystem::create_directories(file.parent_path());
+  std::ofstream(file) << value << '\n';
+}
+
+/// The controller's folder in sysfs: its own router, and under that the host at the far end.
+void describe_controller(const std::filesystem::path& controller, int domain, int far_domain) {
+  const std::string number = std::to_string(domain);
+  const auto router = controller / ("domain" + number) / (number + "-0");
+  const auto far_host = router / (number + "-2");
+  write_attribute(router / "unique_id", "router-" + number);
+  write_attribute(far_host / "unique_id", "router-" + std::to_string(far_domain));
+  write_attribute(far_host / (number + "-2.1") / "key", "tbverbs");
+  write_attribute(far_host / (number + "-2.0") / "key", "network");
+  std::filesystem::create_directories(far_host / (number + "-2.0/net/thunderbolt" + number));
+}
+
+std::vector<gid_row> default_gids(family kind, int cable, const cable_end& end) {
+  const std::string host = std::to_string(end.host + 1);
+  if (kind == family::usb4) {  // Every rail of every cable shows those of one netdev.
+    return {{"fe80::" + host}, {"::ffff:192.0.2." + host}};
+  }
+  const std::string subnet = std::to_string(cable);
+  if (kind == family::infiniband) return {{"fe80::" + subnet + ":" + host, IBV_GID_TYPE_IB}};
+  return {{"fe80::" + subnet + ":" + host}, {"::ffff:10.99." + subnet + "." + host}};
+}
+
+void add_devices(world& all, port& end, int domain) {
+  const cable_plan& plan = end.link->plan;
+  end.lid = plan.kind == family::infiniband ? static_cast<std::uint16_t>(domain + 1) : 0;
+  end.rail_loads.resize(static_cast<std::size_t>(plan.rails));
+  if (!end.plan.gids) end.plan.gids = default_gids(plan.kind, domain / 2, end.plan);
+  for (int rail = 0; rail < plan.rails; ++rail) {
+    const bool usb4 = plan.kind == family::usb4;
+    const std::string name =
+        usb4 ? "usb4_rdma" + std::to_string(5 * domain + rail) : "card" + std::to_string(domain);
+    const auto folder = all.sysfs / name;
+    device& added = all.devices.emplace_back();
+    added.end = &end;
+    // A USB4 GUID says nothing of the host: the first cable's is the same everywhere.
+    added.guid = usb4 ? 0x0200544256524253U + (std::uint64_t(domain / 2 + 1) << 24U) + rail
+                      : 0x0002c90300000000U + domain;
+    name.copy(added.name, sizeof added.name - 1);
+    folder.string().copy(added.ibdev_path, sizeof added.ibdev_path - 1);
+    write_attribute(folder / "device/numa_node", std::to_string(end.plan.host));
+    if (usb4) describe_controller(folder / "device", domain, domain ^ 1);
+  }
+}
+
+port& end_of(world& all, int cable, int host) {
+  model::cable& link = all.cables.at(cable);
+  return link.a.plan.host == host ? link.a : link.b;
+}
+
+void set_condition(world& all, int cable, cable::state condition) {
+  const std::scoped_lock lock(all.mutex);
+  all.cables.at(cable).condition = condition;
+}
+
+}  // namespace
+
+world* active() { return active_world.load(); }
+
+ibv_gid parse_gid(const std::string& address) {
+  ibv_gid gid{};
+  if (inet_pton(AF_INET6, address.c_str(), gid.raw) != 1) {
+    throw std::invalid_argument("not a GID: " + address);
+  }
+  return gid;
+}
+
+fabric::fabric() : world_(std::make_unique<world>()) {
+  REQUIRE(active() == nullptr);
+  std::string folder = std::filesystem::temp_directory_path() / "usbrdma-model-XXXXXX";
+  REQUIRE(mkdtemp(folder.data()) != nullptr);
+  world_->sysfs = folder;
+  world_->retransmitter = std::thread([&all = *world_] {
+    std::unique_lock lock(all.mutex);
+    while (!all.ending.wait_for(lock, std::chrono::milliseconds(10), [&] { return all.ended; })) {
+      all.retransmit_overdue();
+    }
+  });
+  active_world = world_.get();
+}
+
+fabric::fabric(const cable_plan& only_cable) : fabric() { add_cable(only_cable); }
+
+fabric::~fabric() {
+  {
+    const std::scoped_lock lock(world_->mutex);
+    world_->ended = true;
+  }
+  world_->ending.notify_one();
+  world_->retransmitter.join();
+  active_world = nullptr;
+  if (world_->saved_memlock) CHECK(setrlimit(RLIMIT_MEMLOCK, &*world_->saved_memlock) == 0);
+  std::error_code ignored;
+  std::filesystem::remove_all(world_->sysfs, ignored);
+  for (const std::string& breach : world_->breaches) {
+    FAIL_CHECK("breach of the verbs contract: " << breach);
+  }
+  CHECK_MESSAGE(live() == live_objects{}, "verbs objects were leaked");
+}
+
+int fabric::add_cable(const cable_plan& plan) {
+  const std::scoped_lock lock(world_->mutex);
+  const int number = static_cast<int>(world_->cables.size());
+  cable& added = world_->cables.emplace_back();
+  added.plan = plan;
+  added.a = {&added, &added.b, plan.a, 0, {}};
+  added.b = {&added, &added.a, plan.b, 0, {}};
+  add_devices(*world_, added.a, 2 * number);
+  add_devices(*world_, added.b, 2 * number + 1);
+  return number;
+}
+
+std::vector<std::string> fabric::devices_of(int host) const {
+  const std::scoped_lock lock(world_->mutex);
+  std::vector<std::string> names;
+  for (const device& each : world_->devices) {
+    if (each.end->plan.host == host) names.emplace_back(each.name);
+  }
+  return names;
+}
+
+void fabric::pull(int cable) { set_condition(*world_, cable, cable::state::pulled); }
+void fabric::mute(int cable) { set_condition(*world_, cable, cable::state::muted); }
+void fabric::hold(int cable) { set_condition(*world_, cable, cable::state::held); }
+void fabric::remove(int cable) { set_condition(*world_, cable, cable::state::removed); }
+
+void fabric::plug(int cable) {
+  const std::size_t still_open = open_contexts(cable);
+  const std::scoped_lock lock(world_->mutex);
+  model::cable& link = world_->cables.at(cable);
+  if (link.condition == cable::state::removed && still_open != 0) {
+    world_->breach("an open context keeps a removed device from going, and so from returning");
+    return;
+  }
+  link.condition = cable::state::up;
+  world_->in_flight = std::exchange(link.held, {});
+  world_->deliver();
+}
+
+void fabric::set_gids(int cable, int host, const std::vector<gid_row>& rows) {
+  const std::scoped_lock lock(world_->mutex);
+  end_of(*world_, cable, host).plan.gids = rows;
+}
+
+void fabric::lose_frames(double share, std::uint64_t seed) {
+  const std::scoped_lock lock(world_->mutex);
+  world_->loss = share;
+  world_->random.seed(seed);
+}
+
+void fabric::fail_completion(std::uint64_t nth) {
+  const std::scoped_lock lock(world_->mutex);
+  world_->completions_until_failure = nth;
+  world_->struck.reset();
+}
+
+void fabric::fail_setup_call(int host, std::uint64_t nth) {
+  const std::scoped_lock lock(world_->mutex);
+  world_->hosts[host].setup_calls_until_failure = nth;
+  world_->struck.reset();
+}
+
+std::optional<std::string> fabric::struck() const {
+  const std::scoped_lock lock(world_->mutex);
+  return world_->struck;
+}
+
+void fabric::suppress_notifications(std::uint64_t period) {
+  const std::scoped_lock lock(world_->mutex);
+  world_->suppression_period = period;
+}
+
+std::uint64_t fabric::suppressed_notifications() const {
+  const std::scoped_lock lock(world_->mutex);
+  return world_->suppressed;
+}
+
+void fabric::limit_memlock(std::size_t bytes) {
+  const std::scoped_lock lock(world_->mutex);
+  rlimit limit{};
+  REQUIRE(getrlimit(RLIMIT_MEMLOCK, &limit) == 0);
+  world_->saved_memlock = world_->saved_memlock.value_or(limit);
+  limit.rlim_cur = std::min<rlim_t>(bytes, limit.rlim_max);
+  REQUIRE(setrlimit(RLIMIT_MEMLOCK, &limit) == 0);
+  world_->memlock = bytes;
+}
+
+call_counts fabric::calls(int host) const {
+  const std::scoped_lock lock(world_->mutex);
+  return world_->hosts[host].calls;
+}
+
+traffic fabric::carried(int cable) const {
+  const std::scoped_lock lock(world_->mutex);
+  return world_->cables.at(cable).carried;
+}
+
+live_objects fabric::live() const {
+  const std::scoped_lock lock(world_->mutex);
+  live_objects count;
+  count.contexts = world_->contexts.size();
+  count.registrations = world_->registrations.size();
+  count.others =
+      world_->domains.size() + world_->channels.size() + world_->completion_queues.size();
+  for (const auto& [number, each] : world_->hosts) {
+    count.queue_pairs += each.queue_pairs.size();
+    count.pinned_bytes += each.pinned;
+  }
+  return count;
+}
+
+std::size_t fabric::open_contexts(int cable) const {
+  const std::scoped_lock lock(world_->mutex);
+  const model::cable* link = &world_->cables.at(cable);
+  return std::ranges::count_if(world_->contexts,
+                               [&](const context& each) { return each.end->link == link; });
+}
+
+std::size_t fabric::peak_pinned_bytes(int host) const {
+  const std::scoped_lock lock(world_->mutex);
+  return world_->hosts[host].peak_pinned;
+}
+
+std::vector<int> fabric::rail_loads(int cable, int host) const {
+  const std::scoped_lock lock(world_->mutex);
+  return end_of(*world_, cable, host).rail_loads;
+}
+
+std::size_t fabric::destroyed_by(std::thread::id thread) const {
+  const std::scoped_lock lock(world_->mutex);
+  return world_->destroyers[thread];
+}
+
+std::vector<std::string> fabric::take_breaches() {
+  const std::scoped_lock lock(world_->mutex);
+  return std::exchange(world_->breaches, {});
+}
+
+}  // namespace model

@@ -1,0 +1,288 @@
+// The reliable connection: frames, acknowledgements, retransmission and completions.
+
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "world.hpp"
+
+namespace model {
+namespace {
+
+bool same_gid(const gid_row& row, const ibv_gid& gid) {
+  return !row.address.empty() && std::memcmp(parse_gid(row.address).raw, gid.raw, sizeof gid) == 0;
+}
+
+/// Whether the sender's address vector and MTU take a frame to the far port. USB4 ignores both.
+bool routable(const queue_pair& sender, const frame& sent) {
+  const cable_plan& plan = sender.end->link->plan;
+  if (plan.kind == family::usb4) return true;
+  const port& far = *sender.end->far;
+  const std::size_t length = sent.bytes ? sent.bytes->size() : 0;
+  const std::size_t packet = std::min<std::size_t>(length, 128U << sender.settings.path_mtu);
+  if (packet > plan.largest_packet || packet > (128U << far.plan.mtu)) return false;
+  const ibv_ah_attr& route = sender.settings.ah_attr;
+  if (plan.kind == family::infiniband) return route.dlid == far.lid;
+  const std::vector<gid_row>& own = sender.end->plan.gids.value();
+  return route.grh.sgid_index < own.size() &&
+         std::ranges::any_of(
+             far.plan.gids.value(),
+             [&](const gid_row& row) {
+               return row.type == own[route.grh.sgid_index].type && same_gid(row, route.grh.dgid);
+             });
+}
+
+void notify(world& all, completion_queue& queue) {
+  if (!std::exchange(queue.armed, false) || queue.channel == nullptr) return;
+  if (all.suppression_period != 0 && ++all.notifications % all.suppression_period == 0) {
+    ++all.suppressed;
+    return;
+  }
+  static_cast<event_channel*>(queue.channel)->events.push_back(&queue);
+  eventfd_write(queue.channel->fd, 1);
+}
+
+/// Queues a completion. Returns false if it was the one chosen to fail.
+bool complete(world& all, const queue_pair& pair, ibv_cq* destination, completion done) {
+  const bool chosen = done.entry.status == IBV_WC_SUCCESS && all.completions_until_failure != 0 &&
+                      --all.completions_until_failure == 0;
+  if (chosen) {
+    all.struck = "a completion";
+    done.entry.status = IBV_WC_GENERAL_ERR;
+  }
+  if (done.entry.status != IBV_WC_SUCCESS) {  // Only the id and the status are defined.
+    done.entry.opcode = static_cast<ibv_wc_opcode>(0x7f);
+    done.entry.byte_len = 0xdeadbeef;
+    done.posted = nullptr;
+  }
+  done.entry.qp_num = pair.qp_num;
+  auto& queue = *static_cast<completion_queue*>(destination);
+  if (queue.entries.size() == static_cast<std::size_t>(queue.cqe)) {
+    queue.overflowed = true;
+    all.breach("a completion queue overflowed");
+  } else {
+    queue.entries.push_back(std::move(done));
+  }
+  notify(all, queue);
+  return !chosen;
+}
+
+bool complete_send(world& all, const queue_pair& pair, const send_request& sent,
+                   ibv_wc_status status) {
+  completion done{{}, sent.pieces, sent.request.bytes};
+  done.entry.wr_id = sent.id;
+  done.entry.status = status;
+  done.entry.byte_len = sent.request.length;
+  done.entry.opcode = sent.request.what == frame::type::send    ? IBV_WC_SEND
+                      : sent.request.what == frame::type::write ? IBV_WC_RDMA_WRITE
+                                                                : IBV_WC_RDMA_READ;
+  return complete(all, pair, pair.send_cq, std::move(done));
+}
+
+void answer(world& all, const queue_pair& pair, const frame& request, frame::type what,
+            payload bytes = nullptr) {
+  frame reply;
+  reply.what = what;
+  reply.psn = request.psn;
+  reply.bytes = std::move(bytes);
+  all.transmit(pair, std::move(reply));
+}
+
+frame::type accept_send(world& all, queue_pair& pair, const frame& request) {
+  if (pair.receives.empty()) {
+    all.breach("a SEND found no receive posted");
+    return frame::type::not_ready;
+  }
+  const receive_request posted = pair.receives.front();
+  pair.receives.pop_front();
+  completion done;
+  done.entry.wr_id = posted.id;
+  done.entry.opcode = IBV_WC_RECV;
+  done.entry.byte_len = request.length;
+  done.entry.imm_data = request.immediate.value_or(0);
+  done.entry.wc_flags = request.immediate ? IBV_WC_WITH_IMM : 0;
+  if (request.length > posted.target.length) {
+    done.entry.status = IBV_WC_LOC_LEN_ERR;
+  } else if (request.length != 0) {
+    std::byte* target =
+        all.resolve(posted.target.lkey, posted.target.addr, request.length, IBV_ACCESS_LOCAL_WRITE);
+    if (target == nullptr) {
+      done.entry.status = IBV_WC_LOC_PROT_ERR;
+    } else {
+      std::memcpy(target, request.bytes->data(), request.length);
+      pair.end->link->carried.sent += request.length;
+    }
+  }
+  const bool fits = done.entry.status == IBV_WC_SUCCESS;
+  if (!complete(all, pair, pair.recv_cq, done)) all.fail(pair);
+  return fits ? frame::type::ack : frame::type::refusal;
+}
+
+void execute(world& all, queue_pair& pair, const frame& request) {
+  if (request.what == frame::type::send) {
+    answer(all, pair, request, accept_send(all, pair, request));
+    return;
+  }
+  const bool writing = request.what == frame::type::write;
+  const unsigned right = writing ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ;
+  std::byte* target = all.resolve(request.rkey, request.address, request.length, right);
+  if (target == nullptr || (pair.settings.qp_access_flags & right) == 0) {
+    all.breach(std::string(writing ? "a WRITE" : "a READ") + " named memory it may not reach");
+    answer(all, pair, request, frame::type::refusal);
+  } else if (writing) {
+    std::memcpy(target, request.bytes->data(), request.length);
+    pair.end->link->carried.written += request.length;
+    answer(all, pair, request, frame::type::ack);
+  } else {
+    answer(all, pair, request, frame::type::read_reply,
+           std::make_shared<std::vector<std::byte>>(target, target + request.length));
+  }
+}
+
+/// Applies requests in PSN order. One from the past is acknowledged and thrown away.
+void receive_request_frame(world& all, queue_pair& pair, const frame& request) {
+  if (((request.psn - pair.expected_psn) & psn_mask) > psn_mask / 2) {
+    answer(all, pair, request, frame::type::ack);
+    return;
+  }
+  pair.early.emplace(request.psn, request);
+  while (pair.condition != IBV_QPS_ERR) {
+    const auto next = pair.early.extract(pair.expected_psn);
+    if (!next) break;
+    pair.expected_psn = (pair.expected_psn + 1) & psn_mask;
+    execute(all, pair, next.mapped());
+  }
+}
+
+/// SENDs and WRITEs complete in the order posted, and READs in an order of their own.
+void complete_acknowledged(world& all, queue_pair& pair, bool reads) {
+  for (auto each = pair.sends.begin(); each != pair.sends.end();) {
+    if ((each->request.what == frame::type::read) != reads) {
+      ++each;
+      continue;
+    }
+    if (!each->acknowledged) return;
+    const bool healthy = complete_send(all, pair, *each, IBV_WC_SUCCESS);
+    each = pair.sends.erase(each);
+    if (!healthy) {
+      all.fail(pair);
+      return;
+    }
+  }
+}
+
+void scatter(world& all, const send_request& read, const std::vector<std::byte>& bytes) {
+  std::size_t offset = 0;
+  for (const ibv_sge& piece : read.pieces) {
+    if (std::byte* target = all.resolve(piece.lkey, piece.addr, piece.length, 0)) {
+      std::memcpy(target, bytes.data() + offset, piece.length);
+    }
+    offset += piece.length;
+  }
+}
+
+void receive_reply(world& all, queue_pair& pair, const frame& reply) {
+  const auto sent = std::ranges::find_if(
+      pair.sends, [&](const send_request& each) { return each.request.psn == reply.psn; });
+  if (sent == pair.sends.end()) return;
+  const bool reading = sent->request.what == frame::type::read;
+  if (reply.what == frame::type::not_ready) {
+    all.fail(pair, IBV_WC_RNR_RETRY_EXC_ERR);
+  } else if (reply.what == frame::type::refusal && reading) {
+    complete_send(all, pair, *sent, IBV_WC_GENERAL_ERR);  // And the queue pair stays up.
+    pair.sends.erase(sent);
+  } else if (reply.what == frame::type::refusal) {
+    all.fail(pair);
+  } else if (reading == (reply.what == frame::type::read_reply)) {
+    if (reading) {
+      scatter(all, *sent, *reply.bytes);
+      pair.end->link->carried.read += reply.bytes->size();
+    }
+    sent->acknowledged = true;
+    complete_acknowledged(all, pair, reading);
+  }
+}
+
+}  // namespace
+
+clock::duration ack_timeout(const queue_pair& pair) {
+  return std::chrono::nanoseconds(4096ULL << pair.settings.timeout);
+}
+
+std::byte* world::resolve(std::uint32_t key, std::uint64_t address, std::size_t length,
+                          unsigned access) {
+  const auto found = registrations.find(key);  // As in the driver, whatever the domain.
+  if (found == registrations.end()) return nullptr;
+  const registration& memory = found->second;
+  const bool inside = address >= memory.iova && length <= memory.length &&
+                      address - memory.iova <= memory.length - length;
+  if (!inside || (memory.access & access) != access) return nullptr;
+  return static_cast<std::byte*>(memory.addr) + (address - memory.iova);
+}
+
+void world::transmit(const queue_pair& sender, frame sent) {
+  sent.to = sender.end->far;
+  sent.source = sender.qp_num;
+  sent.destination = sender.settings.dest_qp_num;
+  if (!routable(sender, sent) || (loss > 0 && std::bernoulli_distribution(loss)(random))) return;
+  cable& link = *sender.end->link;
+  if (link.condition == cable::state::up) {
+    in_flight.push_back(std::move(sent));
+  } else if (link.condition == cable::state::held) {
+    link.held.push_back(std::move(sent));
+  }
+}
+
+void world::deliver() {
+  for (; !in_flight.empty(); in_flight.pop_front()) {
+    const frame& arrived = in_flight.front();
+    auto& pairs = hosts[arrived.to->plan.host].queue_pairs;
+    const auto found = pairs.find(arrived.destination);
+    if (found == pairs.end()) continue;
+    // USB4 finds the queue pair by number alone, even one that belongs to another cable.
+    queue_pair& pair = found->second;
+    const bool reachable = pair.end == arrived.to || arrived.to->link->plan.kind == family::usb4;
+    const bool ready = pair.condition == IBV_QPS_RTR || pair.condition == IBV_QPS_RTS;
+    if (!reachable || !ready || pair.settings.dest_qp_num != arrived.source) continue;
+    if (arrived.what <= frame::type::read) {
+      receive_request_frame(*this, pair, arrived);
+    } else {
+      receive_reply(*this, pair, arrived);
+    }
+  }
+}
+
+void world::retransmit_overdue() {
+  const clock::time_point now = clock::now();
+  for (auto& [number, each] : hosts) {
+    for (auto& [pair_number, pair] : each.queue_pairs) {
+      for (send_request& sent : pair.sends) {
+        if (sent.acknowledged || sent.due > now) continue;
+        if (sent.retries_left-- == 0) {
+          fail(pair, IBV_WC_RETRY_EXC_ERR);
+          break;
+        }
+        sent.due = now + ack_timeout(pair);
+        transmit(pair, sent.request);
+      }
+    }
+  }
+  deliver();
+}
+
+void world::fail(queue_pair& pair, ibv_wc_status first) {
+  pair.condition = IBV_QPS_ERR;
+  for (const send_request& sent : std::exchange(pair.sends, {})) {
+    complete_send(*this, pair, sent, std::exchange(first, IBV_WC_WR_FLUSH_ERR));
+  }
+  for (const receive_request& posted : std::exchange(pair.receives, {})) {
+    completion done;
+    done.entry.wr_id = posted.id;
+    done.entry.status = IBV_WC_WR_FLUSH_ERR;
+    complete(*this, pair, pair.recv_cq, done);
+  }
+}
+
+}  // namespace model

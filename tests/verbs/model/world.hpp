@@ -1,0 +1,205 @@
+#pragma once
+
+// The state behind `model::fabric`. One mutex guards all of it.
+
+#include <sys/resource.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <filesystem>
+#include <list>
+#include <map>
+#include <mutex>
+#include <random>
+
+#include "fabric.hpp"
+
+namespace model {
+
+using clock = std::chrono::steady_clock;
+using payload = std::shared_ptr<const std::vector<std::byte>>;
+
+constexpr std::uint32_t max_queue_depth = 1024;
+constexpr int max_completions = 4096;
+constexpr std::uint32_t max_message = 16U << 20U;
+constexpr std::uint32_t psn_mask = 0xffffff;
+
+struct cable;
+
+/// One end of a cable.
+struct port {
+  cable* link = nullptr;
+  port* far = nullptr;
+  cable_end plan;
+  std::uint16_t lid = 0;
+  std::vector<int> rail_loads;
+};
+
+struct device : ibv_device {
+  port* end = nullptr;
+  std::uint64_t guid = 0;
+};
+
+struct context : ibv_context {
+  port* end = nullptr;
+  std::uint64_t guid = 0;
+  int children = 0;
+};
+
+struct domain : ibv_pd {
+  int children = 0;
+};
+
+struct registration : ibv_mr {
+  std::uint64_t iova = 0;
+  unsigned access = 0;
+  std::size_t pinned = 0;
+};
+
+/// A completion, with what the buffer held when it was posted.
+struct completion {
+  ibv_wc entry{};
+  std::vector<ibv_sge> sources;
+  payload posted;
+};
+
+struct completion_queue : ibv_cq {
+  std::deque<completion> entries;
+  bool armed = false;
+  bool overflowed = false;
+  unsigned unacknowledged_events = 0;
+};
+
+struct event_channel : ibv_comp_channel {
+  std::deque<completion_queue*> events;
+};
+
+struct frame {
+  enum class type { send, write, read, ack, read_reply, refusal, not_ready };
+
+  type what = type::send;
+  port* to = nullptr;
+  std::uint32_t source = 0;
+  std::uint32_t destination = 0;
+  std::uint32_t psn = 0;
+  std::uint64_t address = 0;
+  std::uint32_t rkey = 0;
+  std::uint32_t length = 0;
+  std::optional<std::uint32_t> immediate;
+  payload bytes;
+};
+
+struct send_request {
+  std::uint64_t id = 0;
+  std::vector<ibv_sge> pieces;
+  frame request;
+  clock::time_point due;
+  int retries_left = 0;
+  bool acknowledged = false;
+};
+
+struct receive_request {
+  std::uint64_t id = 0;
+  ibv_sge target{};
+};
+
+struct queue_pair : ibv_qp {
+  port* end = nullptr;
+  std::size_t rail = 0;
+  ibv_qp_cap capacity{};
+  ibv_qp_attr settings{};
+  /// What the device knows. `ibv_qp::state` is only what the program last asked for.
+  ibv_qp_state condition = IBV_QPS_RESET;
+  bool post_failed = false;
+  std::uint32_t next_psn = 0;
+  std::uint32_t expected_psn = 0;
+  std::deque<send_request> sends;
+  std::deque<receive_request> receives;
+  std::map<std::uint32_t, frame> early;
+};
+
+struct cable {
+  enum class state { up, pulled, muted, held, removed };
+
+  cable_plan plan;
+  state condition = state::up;
+  port a;
+  port b;
+  std::deque<frame> held;
+  traffic carried;
+};
+
+struct host {
+  call_counts calls;
+  std::size_t pinned = 0;
+  std::size_t peak_pinned = 0;
+  std::uint32_t next_queue_pair = 0x900;
+  std::uint64_t setup_calls_until_failure = 0;
+  std::map<std::uint32_t, queue_pair> queue_pairs;
+};
+
+struct world {
+  std::mutex mutex;
+  std::deque<cable> cables;
+  std::deque<device> devices;
+  std::map<int, host> hosts;
+  std::list<context> contexts;
+  std::list<domain> domains;
+  std::list<event_channel> channels;
+  std::list<completion_queue> completion_queues;
+  std::map<std::uint32_t, registration> registrations;
+  std::uint32_t next_key = 1;
+  std::deque<frame> in_flight;
+
+  double loss = 0;
+  std::mt19937_64 random;
+  std::uint64_t completions_until_failure = 0;
+  std::optional<std::string> struck;
+  std::uint64_t suppression_period = 0;
+  std::uint64_t notifications = 0;
+  std::uint64_t suppressed = 0;
+  std::size_t memlock = SIZE_MAX;
+  std::optional<rlimit> saved_memlock;
+
+  std::vector<std::string> breaches;
+  std::map<std::thread::id, std::size_t> destroyers;
+  std::filesystem::path sysfs;
+
+  std::condition_variable ending;
+  bool ended = false;
+  std::thread retransmitter;
+
+  /// Records a breach of contract and returns `code`, the errno that the driver gives for it.
+  int breach(const std::string& what, int code = 0) {
+    breaches.push_back(what);
+    return code;
+  }
+
+  host& host_of(const ibv_context* opened) {
+    return hosts[static_cast<const context*>(opened)->end->plan.host];
+  }
+
+  /// The memory that a key and an address name, or null if they do not with `access`.
+  std::byte* resolve(std::uint32_t key, std::uint64_t address, std::size_t length, unsigned access);
+
+  void transmit(const queue_pair& sender, frame sent);
+  /// Delivers frames, and the answers to them, until none is left.
+  void deliver();
+  void retransmit_overdue();
+  /// Moves a queue pair to the error state, which flushes everything on it.
+  void fail(queue_pair& pair, ibv_wc_status first = IBV_WC_WR_FLUSH_ERR);
+};
+
+/// The world of the living fabric, if there is one.
+world* active();
+
+ibv_gid parse_gid(const std::string& address);
+clock::duration ack_timeout(const queue_pair& pair);
+
+int post_send(ibv_qp* pair, ibv_send_wr* request, ibv_send_wr** refused);
+int post_recv(ibv_qp* pair, ibv_recv_wr* request, ibv_recv_wr** refused);
+int poll_cq(ibv_cq* queue, int room, ibv_wc* entries);
+int req_notify_cq(ibv_cq* queue, int solicited_only);
+
+}  // namespace model

@@ -1,0 +1,152 @@
+#pragma once
+
+// Two RDMA cables for a test: the model's, or those of scripts/rdma-guest.
+
+#include <algorithm>
+#include <cstdlib>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <usbrdma/usbrdma.hpp>
+
+#include "support/test.hpp"
+#include "verbs/model/fabric.hpp"
+
+namespace test {
+
+inline void shell(const std::string& command) {
+  INFO(command);
+  REQUIRE(std::system(command.c_str()) == 0);
+}
+
+class rig {
+ public:
+  /// Soft-RoCE, in the guest.
+  rig() = default;
+
+  explicit rig(const model::cable_plan& plan) : model_(std::in_place, plan) {
+    model_->add_cable(plan);
+  }
+
+  rig(const rig&) = delete;
+  rig& operator=(const rig&) = delete;
+
+  ~rig() {
+    while (!model_ && !pulled_.empty()) plug(pulled_.back());
+  }
+
+  /// The first device at the end of `cable` that belongs to `host`, which is 0 or 1.
+  std::string device(int cable, int host) const {
+    if (!model_) return "rxe" + std::to_string((2 * cable) + host);
+    const std::vector<std::string> names = model_->devices_of(host);
+    return names.at(names.size() / 2 * static_cast<std::size_t>(cable));
+  }
+
+  void pull(int cable) {
+    pulled_.push_back(cable);
+    if (model_) return model_->pull(cable);
+    shell("guest-cable pull " + std::to_string(cable));
+  }
+
+  void plug(int cable) {
+    std::erase(pulled_, cable);
+    if (model_) return model_->plug(cable);
+    shell("guest-cable plug " + std::to_string(cable));
+  }
+
+  /// The bytes that have crossed `cable`, both ways together.
+  std::uint64_t carried(int cable) const {
+    if (model_) return model_->carried(cable).total();
+    const std::string counters = "/sys/class/net/l" + std::to_string(cable) + "a/statistics/";
+    return std::stoull(ur::detail::read_attribute(counters + "rx_bytes").value()) +
+           std::stoull(ur::detail::read_attribute(counters + "tx_bytes").value());
+  }
+
+ private:
+  std::optional<model::fabric> model_;
+  std::vector<int> pulled_;
+};
+
+/// Fills `memory` with bytes that differ with `salt` and with their place.
+inline void fill_noise(std::span<std::byte> memory, std::uint64_t salt) {
+  std::uint64_t state = salt;
+  std::byte* const first = memory.data();
+  const std::size_t size = memory.size();
+  for (std::size_t at = 0; at < size; at += sizeof state) {
+    state = (state * 6364136223846793005U) + 1442695040888963407U;
+    std::memcpy(first + at, &state, size - at < sizeof state ? size - at : sizeof state);
+  }
+}
+
+inline std::vector<std::byte> noise(std::size_t size, std::uint64_t salt) {
+  std::vector<std::byte> bytes(size);
+  fill_noise(bytes, salt);
+  return bytes;
+}
+
+inline bool same_bytes(std::span<const std::byte> one, std::span<const std::byte> other) {
+  return one.size() == other.size() &&
+         (one.empty() || std::memcmp(one.data(), other.data(), one.size()) == 0);
+}
+
+/// Collects what the library logs, for as long as it lives.
+class log_capture {
+ public:
+  log_capture() {
+    ur::set_log_sink([this](ur::log_level, std::string_view line) {
+      const std::lock_guard lock(mutex_);
+      text_.append(line).append("\n");
+    });
+  }
+
+  log_capture(const log_capture&) = delete;
+  log_capture& operator=(const log_capture&) = delete;
+  ~log_capture() { ur::set_log_sink({}); }
+
+  bool has(std::string_view words) {
+    const std::lock_guard lock(mutex_);
+    return text_.find(words) != std::string::npos;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::string text_;
+};
+
+}  // namespace test
+
+/// A coroutine test with `ctx` and `cables`, run on the USB4 model and, in the guest, on soft-RoCE.
+#define RIG_TEST(name) RIG_TEST_AS(name, DOCTEST_ANONYMOUS(rig_test_))
+#define RIG_TEST_AS(name, body)                                       \
+  static ur::task<> body(ur::context& ctx, test::rig& cables);        \
+  TEST_CASE(name " (model)") {                                        \
+    test::rig cables{model::cable_plan()};                            \
+    test::run([&](ur::context& ctx) { return body(ctx, cables); });   \
+  }                                                                   \
+  TEST_CASE(name " (soft-RoCE)" * doctest::test_suite("soft-roce")) { \
+    test::rig cables;                                                 \
+    test::run([&](ur::context& ctx) { return body(ctx, cables); });   \
+  }                                                                   \
+  static ur::task<> body(ur::context& ctx, test::rig& cables)
+
+/// The same on soft-RoCE alone.
+#define GUEST_TEST(name) GUEST_TEST_AS(name, DOCTEST_ANONYMOUS(guest_test_))
+#define GUEST_TEST_AS(name, body)                                   \
+  static ur::task<> body(ur::context& ctx, test::rig& cables);      \
+  TEST_CASE(name* doctest::test_suite("soft-roce")) {               \
+    test::rig cables;                                               \
+    test::run([&](ur::context& ctx) { return body(ctx, cables); }); \
+  }                                                                 \
+  static ur::task<> body([[maybe_unused]] ur::context& ctx, [[maybe_unused]] test::rig& cables)
+
+/// A coroutine test with `ctx` and `fabric`, a model without cables that outlives the context.
+#define MODEL_TEST(name) MODEL_TEST_AS(name, DOCTEST_ANONYMOUS(model_test_))
+#define MODEL_TEST_AS(name, body)                                   \
+  static ur::task<> body(ur::context& ctx, model::fabric& fabric);  \
+  TEST_CASE(name) {                                                 \
+    model::fabric fabric;                                           \
+    test::run([&](ur::context& ctx) { return body(ctx, fabric); }); \
+  }                                                                 \
+  static ur::task<> body([[maybe_unused]] ur::context& ctx, model::fabric& fabric)
