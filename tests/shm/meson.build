@@ -1,6 +1,8 @@
 one_host = executable(
   'one_host',
   'dma_buf_test.cpp',
+  'handshake_test.cpp',
+  'lane_test.cpp',
   'numa_test.cpp',
   link_args: '-Wl,--wrap=ioctl',
   dependencies: test_support,

@@ -104,6 +104,8 @@ class memory_block : immovable {
   }
   bool writable() const noexcept { return writable_; }
 
+  bool asked_for_huge_pages() const noexcept { return owned_.pages().size() >= mapping::huge_page; }
+
   /// Null for ordinary memory.
   const dma_buf* imported() const noexcept { return imported_.get(); }
 
