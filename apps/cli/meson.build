@@ -1,5 +1,10 @@
 tool_sources = files(
   'main.cpp',
+  'run.cpp',
+  'doctor.cpp',
+  'doctor/rdma.cpp',
+  'doctor/system.cpp',
+  'doctor/thunderbolt.cpp',
 )
 
 tool_deps = [

@@ -1,5 +1,7 @@
 foreach name : [
   'test_main',
+  'test_run',
+  'test_doctor',
 ]
   test(
     'tool ' + name.replace('test_', ''),
