@@ -46,6 +46,8 @@ verbs_tests = executable(
   'model_test.cpp',
   'device_test.cpp',
   'queue_pair_test.cpp',
+  'transport_test.cpp',
+  'lane_test.cpp',
   dependencies: [test_support, verbs_model],
 )
 test('verbs on the model', verbs_tests, args: '--test-suite-exclude=soft-roce')
