@@ -30,10 +30,14 @@ class uring_backend final : public backend {
                                IORING_SETUP_SUBMIT_ALL | IORING_SETUP_CLAMP;
     const int result = ::io_uring_queue_init(entries, &ring_, flags);
     if (result < 0) throw system_failure(-result, "io_uring_setup");
+    order_with_other_rings();
     reaped_.reserve(ring_.cq.ring_entries);
   }
 
-  ~uring_backend() override { ::io_uring_queue_exit(&ring_); }
+  ~uring_backend() override {
+    order_with_other_rings();
+    ::io_uring_queue_exit(&ring_);
+  }
 
   void arm(interest& watched, direction way) noexcept override {
     if (watched.token == 0) watched.token = interests_.add(watched);
@@ -93,6 +97,13 @@ class uring_backend final : public backend {
   }
 
  private:
+  /// liburing maps and unmaps by raw system calls, which ThreadSanitizer does not see. Without this
+  /// it reports a race whenever a ring gets the addresses that another thread's has given up.
+  static void order_with_other_rings() noexcept {
+    static constinit std::atomic<unsigned> turns = 0;
+    turns.fetch_add(1, std::memory_order_acq_rel);
+  }
+
   struct completion {
     std::uint64_t token;
     int result;
