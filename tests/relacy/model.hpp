@@ -49,34 +49,34 @@ struct sync {
   template <class T>
   class atomic {
    public:
-    atomic(T value = 0) { value_.store(value, rl::mo_relaxed, $); }  // NOLINT(*-explicit-*)
+    atomic(T value = 0) { value_.store(value, rl::mo_relaxed, RL_INFO); }  // NOLINT(*-explicit-*)
 
     T load(std::memory_order order) const {
-      return value_.load(translate(order, rl::mo_acquire, flaw::relaxed_loads), $);
+      return value_.load(translate(order, rl::mo_acquire, flaw::relaxed_loads), RL_INFO);
     }
     void store(T value, std::memory_order order) {
-      value_.store(value, translate(order, rl::mo_release, flaw::relaxed_stores), $);
+      value_.store(value, translate(order, rl::mo_release, flaw::relaxed_stores), RL_INFO);
     }
     bool compare_exchange_weak(T& expected, T value, std::memory_order order) {
       if (planted == flaw::split_updates) return compare_exchange_strong(expected, value, order);
-      return value_.compare_exchange_weak(expected, value, for_update(order), $);
+      return value_.compare_exchange_weak(expected, value, for_update(order), RL_INFO);
     }
     bool compare_exchange_strong(T& expected, T value, std::memory_order order) {
       if (planted != flaw::split_updates) {
-        return value_.compare_exchange_strong(expected, value, for_update(order), $);
+        return value_.compare_exchange_strong(expected, value, for_update(order), RL_INFO);
       }
       const T found = load(order);
       if (found == expected) store(value, order);
       return found == std::exchange(expected, found);
     }
     T fetch_add(T value, std::memory_order order) {
-      return value_.fetch_add(value, for_update(order), $);
+      return value_.fetch_add(value, for_update(order), RL_INFO);
     }
     T fetch_or(T value, std::memory_order order) {
-      return value_.fetch_or(value, for_update(order), $);
+      return value_.fetch_or(value, for_update(order), RL_INFO);
     }
     T fetch_and(T value, std::memory_order order) {
-      return value_.fetch_and(value, for_update(order), $);
+      return value_.fetch_and(value, for_update(order), RL_INFO);
     }
 
    private:
@@ -89,14 +89,14 @@ struct sync {
 
   class mutex {
    public:
-    void lock() { mutex_.lock($); }
-    void unlock() { mutex_.unlock($); }
+    void lock() { mutex_.lock(RL_INFO); }
+    void unlock() { mutex_.unlock(RL_INFO); }
 
    private:
     rl::mutex mutex_;
   };
 
-  static void back_off(unsigned /*round*/) { rl::yield(1, $); }
+  static void back_off(unsigned /*round*/) { rl::yield(1, RL_INFO); }
 };
 
 /// Relacy sees only its own variables, and a slot outlives the items made in it. So each address
@@ -109,7 +109,7 @@ class shadow_memory {
     for (cell& each : current->cells_) {
       if (each.address != nullptr && each.address != address) continue;
       each.address = address;
-      each.variable($) = 0;
+      each.variable(RL_INFO) = 0;
       return;
     }
     RL_ASSERT(!"the shadow memory is too small");

@@ -16,17 +16,17 @@ struct sleeper final : room::waiter {
   int wake_ups = 0;
 
   void wake() noexcept override {
-    mutex.lock($);
+    mutex.lock(RL_INFO);
     RL_ASSERT(++wake_ups == 1);
-    bell.notify_one($);
-    mutex.unlock($);
+    bell.notify_one(RL_INFO);
+    mutex.unlock(RL_INFO);
   }
 
   wait_state wait(room& place) {
     if (!place.enter(*this)) return state;
-    mutex.lock($);
-    while (wake_ups == 0) bell.wait(mutex, $);
-    mutex.unlock($);
+    mutex.lock(RL_INFO);
+    while (wake_ups == 0) bell.wait(mutex, RL_INFO);
+    mutex.unlock(RL_INFO);
     return state;
   }
 };
