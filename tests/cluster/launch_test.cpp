@@ -144,7 +144,9 @@ TEST_CASE("a malformed MLX file is refused with its variable, line and cause") {
   refused("[[\"\\u00", "escape");
   refused("{\"hosts\": []}", "this is an object");
   refused(std::string_view("\xff\xfe[\0]\0", 6), "not UTF-8");
-  refused("", "cannot have 0 ranks");
+  refused("", "the file is empty");
+  refused("[[null],]", "no comma after the last item");
+  refused("// made by hand\n[[null]]", "no comments");
   test::throws([] { return launched({"MLX_RANK=0", "MLX_HOSTFILE=/no/such/file"}); },
                std::errc::no_such_file_or_directory, "MLX_HOSTFILE=/no/such/file");
 }
@@ -160,6 +162,7 @@ TEST_CASE("in an MLX ring each machine meets the next, whose address alone it ma
   CHECK(summary({"MLX_RANK=0", "MLX_HOSTFILE="}) == "0/1 ");
   const launcher_file blank("\n");
   CHECK(summary({"MLX_RANK=0", blank.as("MLX_HOSTFILE")}) == "0/1 ");
+  check_refused({"MLX_RANK=1", blank.as("MLX_HOSTFILE")}, "is empty, which means one rank");
   const launcher_file portless(R"([["a:1"],["b"]])");
   check_refused({"MLX_RANK=0", portless.as("MLX_HOSTFILE")}, "rank 1: address \"b\" has no port");
   CHECK(summary({"MLX_RANK=1", "MLX_WORLD_SIZE=2", "NCCL_HOST_IP=a"}) == "1/2 a:12346");

@@ -172,6 +172,7 @@ inline std::optional<launch> own() {
 inline launch jaccl(const setting& rank, const setting& devices) {
   const std::string origin = devices.described();
   const mlx_table matrix = read_mlx_table(devices.text(), origin);
+  if (matrix.empty()) throw bad_launch(origin, ": the file is empty");
   for (std::size_t i = 0; i < matrix.size(); ++i) {
     if (matrix[i].size() == matrix.size()) continue;
     throw bad_launch(origin, ": the matrix has ", matrix.size(), " rows, but that of rank ", i,
@@ -195,6 +196,9 @@ inline launch mlx_ring(const setting& rank, const setting& hostfile) {
     hosts.push_back(checked_address(row[0][0], entry));
   }
   // The launcher leaves the list empty for one host.
+  if (hosts.empty() && rank.number(0) != 0) {
+    throw bad_launch(rank.described(), ", but ", origin, " is empty, which means one rank");
+  }
   const int size = hosts.empty() ? 1 : static_cast<int>(hosts.size());
   launch self = place(rank.number(0), size, concat(rank.name(), " and ", origin));
   if (hosts.empty()) return self;

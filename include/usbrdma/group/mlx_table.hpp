@@ -48,6 +48,7 @@ class mlx_table_parser {
     if (!take("[")) expected("'['");
     if (take("]")) return;
     do {
+      if (take("]")) fail("JSON allows no comma after the last item of a list");
       read_item();
     } while (take(","));
     if (!take("]")) expected("',' or ']'");
@@ -104,6 +105,7 @@ class mlx_table_parser {
   [[noreturn]] void expected(std::string_view what) {
     if (at_end()) fail(concat("expected ", what, ", but the file ends"));
     const std::string_view rest = text_.substr(position_, 16);
+    if (rest.starts_with('/') || rest.starts_with('#')) fail("JSON allows no comments");
     fail(concat("expected ", what, " at ", quote(rest.substr(0, rest.find_first_of("\r\n")))));
   }
 
