@@ -1,0 +1,54 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+namespace usbrdma::detail {
+
+/// A queue that numbers its items from zero for ever, and keeps its storage once it has grown.
+template <class T>
+class fifo {
+ public:
+  /// `capacity` is a power of two.
+  explicit fifo(std::size_t capacity) : items_(capacity), mask_(capacity - 1) {}
+
+  bool empty() const noexcept { return first_ == next_; }
+  std::size_t size() const noexcept { return next_ - first_; }
+
+  /// The number of the oldest item, and the number that the next will get.
+  std::uint64_t first() const noexcept { return first_; }
+  std::uint64_t next() const noexcept { return next_; }
+
+  T& operator[](std::uint64_t number) noexcept { return items_[number & mask_]; }
+  T& front() noexcept { return (*this)[first_]; }
+  T& back() noexcept { return (*this)[next_ - 1]; }
+
+  /// References to other items lapse.
+  T& push(T item) {
+    if (size() > mask_) grow();
+    return (*this)[next_++] = std::move(item);
+  }
+
+  T pop() noexcept { return std::move((*this)[first_++]); }
+
+ private:
+  void grow() {
+    std::vector<T> larger(items_.size() * 2);
+    const std::size_t mask = larger.size() - 1;
+    for (std::uint64_t number = first_; number != next_; ++number) {
+      larger[number & mask] = std::move((*this)[number]);
+    }
+    items_ = std::move(larger);
+    mask_ = mask;
+  }
+
+  std::vector<T> items_;
+  std::size_t mask_;
+  std::uint64_t first_ = 0;
+  std::uint64_t next_ = 0;
+};
+
+}  // namespace usbrdma::detail

@@ -1,0 +1,472 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include <usbrdma/core/text.hpp>
+#include <usbrdma/protocol/grant_table.hpp>
+#include <usbrdma/protocol/initiator.hpp>
+#include <usbrdma/protocol/liveness.hpp>
+#include <usbrdma/protocol/receiver.hpp>
+#include <usbrdma/protocol/sender.hpp>
+
+namespace usbrdma::detail {
+
+/// Whoever drives an engine. No call may enter the engine again, except to read it or to `carry`.
+class engine_host {
+ public:
+  /// `pump` should be called before user code runs again.
+  virtual void wake() noexcept = 0;
+  virtual void on_link_up(const link& which) noexcept = 0;
+  virtual void on_link_down(const link& which, std::string_view reason) noexcept = 0;
+  virtual void on_note(const_bytes note) noexcept = 0;
+  virtual void on_end() noexcept = 0;
+
+ protected:
+  ~engine_host() = default;
+};
+
+/// One end of a channel, as a plain state machine: it makes no system call, reads no clock and
+/// knows no coroutine. Its host gives it lanes, requests and the time, calls `pump` when woken, and
+/// calls `tick` at `next_tick`.
+class engine final : link_events, link_set_events, immovable {
+ public:
+  enum class state : std::uint8_t {
+    open,
+    closing,      // Our close frame awaits its acknowledgement.
+    peer_closed,  // The peer's close frame has come, and the acknowledgement is on its way.
+    ended,
+  };
+
+  struct settings {
+    duration peer_timeout;
+    duration heartbeat;
+    std::uint64_t first_grant;
+  };
+
+  /// `now` is the host's clock, which it keeps current.
+  engine(engine_host& host, const time_point& now, const settings& chosen)
+      : host_(&host),
+        below_(*this, *this, now),
+        grants_(below_, chosen.first_grant),
+        liveness_(chosen.peer_timeout, chosen.heartbeat, now),
+        next_tick_(now + chosen.heartbeat) {}
+
+  ~engine() { ensure(below_.requests.all().empty(), "an engine outlives its requests"); }
+
+  state status() const noexcept { return state_; }
+
+  /// Why it ended, which is what every later request fails with.
+  errc failure() const noexcept { return failure_; }
+  const std::string& cause() const noexcept { return cause_; }
+
+  const link_set& links() const noexcept { return below_.links; }
+
+  /// Both sides reserve a link's id before either can attach it. False if it cannot be had.
+  bool reserve_link(std::uint32_t id) { return state_ != state::ended && below_.links.reserve(id); }
+  void release_link(std::uint32_t id) noexcept { below_.links.release(id); }
+
+  /// Takes `carrier`, unless the peer or the channel's end has forestalled it.
+  bool attach(std::uint32_t id, std::unique_ptr<lane>& carrier, bool carries) {
+    link* attached = state_ != state::ended ? below_.links.attach(id, carrier) : nullptr;
+    if (attached == nullptr) return false;
+    attached->carries = carries;
+    wake();
+    return true;
+  }
+
+  void carry(std::uint32_t id, bool carries) noexcept {
+    if (link* which = below_.links.find(id)) which->carries = carries;
+    wake();
+  }
+
+  void fail_link(std::uint32_t id, std::string_view reason) noexcept {
+    if (link* which = below_.links.find(id)) below_.links.fail(*which, reason);
+  }
+
+  void heard_keeper(time_point when) noexcept { liveness_.heard_keeper(when); }
+
+  /// The peer's process has ended, or has dropped the channel.
+  void saw_peer_exit() noexcept {
+    liveness_.saw_exit(below_.now);
+    wake();
+  }
+
+  /// Ends the channel because the host found fault with a note.
+  void reject(std::string_view fault) noexcept { end(errc::protocol_error, fault); }
+
+  void send_note(const_bytes note) {
+    ensure(note.size() <= limits::eager_message, "a note fits a segment");
+    below_.stream.put(frame::note{}, note);
+    wake();
+  }
+
+  /// The request may complete before this returns.
+  void submit(request& entry) {
+    below_.requests.admit(entry);
+    wake();
+    if (state_ != state::open) return submit_late(entry);
+    switch (entry.what) {
+      case order::kind::send: return sender_.submit(entry);
+      case order::kind::recv:
+      case order::kind::probe: return receiver_.submit(entry);
+      case order::kind::write:
+      case order::kind::read: return initiator_.submit(entry);
+      case order::kind::revoke: return grants_.revoke(entry);
+      case order::kind::flush: return await_acknowledgements(entry);
+      case order::kind::close: return begin_close(entry);
+    }
+  }
+
+  /// The request completes within the cancellation grace, plus the time that a fence takes.
+  void cancel(request& entry) {
+    if (!entry.list_node<in_engine>::linked()) return;
+    if (std::exchange(entry.cancelled, true) || entry.where == request::stage::fencing) return;
+    wake();
+    if (entry.what == order::kind::close) return end(errc::closed, "it was reset");
+    if (entry.what == order::kind::revoke) return;
+    if (entry.what == order::kind::flush || entry.where == request::stage::fresh) {
+      lingering_.erase(entry);
+      return below_.requests.complete(entry, errc::cancelled);
+    }
+    if (entry.what == order::kind::send) return sender_.cancel(entry);
+    if (is_receive(entry)) return receiver_.cancel(entry);
+    initiator_.cancel(entry);
+  }
+
+  /// Returns the grant's id. On a channel that is not open it allows nothing.
+  std::uint64_t expose(bytes memory, access rights) {
+    wake();
+    return state_ == state::open ? grants_.expose(memory, rights) : 0;
+  }
+
+  /// Revokes a grant before it returns, which may block and may cost lanes their present life.
+  void evict(std::uint64_t grant) noexcept {
+    grants_.force(grant);
+    below_.links.await_fences();
+    wake();
+  }
+
+  /// Ends the channel and every request before it returns, which may block.
+  void reset() noexcept {
+    closed_here_ = true;
+    for (request& entry : below_.requests.all()) entry.cancelled = true;
+    end(errc::closed, "it was reset");
+    below_.links.await_fences();
+    pump();
+  }
+
+  void pump() noexcept {
+    if (state_ != state::ended) below_.links.advance();
+    if (below_.requests.holds_any() && !below_.links.any_fencing()) release_held();
+    if (state_ != state::ended) move_on();
+    if (state_ != state::ended) return;
+    if (!below_.links.any_fencing()) release_held();
+    below_.links.drop_fenced();
+  }
+
+  time_point next_tick() const noexcept { return state_ == state::ended ? never : next_tick_; }
+
+  void tick() noexcept {
+    if (state_ == state::ended) return;
+    next_tick_ = below_.now + liveness_.heartbeat();
+    sender_.tick();
+    receiver_.tick();
+    initiator_.tick();
+    grants_.tick();
+    below_.links.tick(liveness_.heartbeat());
+    judge_peer();
+    wake();
+  }
+
+ private:
+  /// How long a channel whose peer has closed waits to see that its acknowledgement got through.
+  static constexpr duration linger = std::chrono::seconds(1);
+  /// A peer that lets this many bytes of replies pile up is not acknowledging them.
+  static constexpr std::size_t max_overflow = std::size_t{64} << 20;
+
+  static bool is_receive(const order& entry) noexcept {
+    return entry.what == order::kind::recv || entry.what == order::kind::probe;
+  }
+
+  void move_on() {
+    if (state_ == state::open) sender_.pump();
+    below_.stripes.pump();
+    if (!lingering_.empty()) below_.links.prompt();
+    for (const auto& each : below_.links.all()) {
+      each->transmit();
+      each->flush();
+    }
+    if (state_ != state::open || !lingering_.empty() || liveness_.has_exited()) look_for_the_end();
+    if (next_tick_ > below_.now + link_set::tick_period && needs_close_watch()) {
+      next_tick_ = below_.now + link_set::tick_period;
+    }
+  }
+
+  bool needs_close_watch() const noexcept {
+    return below_.links.any_waiting() || sender_.awaits_peer() || receiver_.awaits_peer() ||
+           initiator_.awaits_peer() || grants_.awaits_peer() || liveness_.has_exited();
+  }
+
+  void release_held() {
+    while (request* entry = below_.requests.next_held()) {
+      const bool interrupted =
+          is_receive(*entry) && entry->outcome == errc::cancelled && !entry->cancelled;
+      if (!interrupted) {
+        below_.requests.complete(*entry, entry->outcome);
+      } else if (state_ == state::ended) {
+        below_.requests.complete(*entry, failure_);
+      } else {
+        receiver_.resume(*entry);
+      }
+    }
+  }
+
+  void await_acknowledgements(request& flush) {
+    flush.mark = below_.stream.mark();
+    flush.where = request::stage::waiting;
+    lingering_.push_back(flush);
+  }
+
+  void begin_close(request& close) {
+    state_ = state::closing;
+    closed_here_ = true;
+    close_deadline_ = below_.now + liveness_.timeout();
+    lingering_.push_back(close);
+    // Last first, lest a cancelled receive hand its message to a later one, and complete that.
+    std::vector<request*> pending;
+    for (request& entry : below_.requests.all()) pending.push_back(&entry);
+    for (auto entry = pending.rbegin(); entry != pending.rend(); ++entry) {
+      if (*entry != &close) cancel(**entry);
+    }
+    grants_.close_all();
+    below_.stream.put(frame::close{});
+  }
+
+  /// A channel that is not open still gives up the messages that had arrived whole.
+  void submit_late(request& entry) {
+    if (is_receive(entry) && !closed_here_ && receiver_.has_whole(entry.key))
+      return receiver_.submit(entry);
+    if (state_ != state::ended && entry.what == order::kind::revoke) return grants_.revoke(entry);
+    if (state_ != state::ended) return lingering_.push_back(entry);
+    below_.requests.hold(entry, outcome_at_end(entry, failure_));
+  }
+
+  void look_for_the_end() {
+    for (request& entry : lingering_) {
+      const bool is_flush =
+          entry.what == order::kind::flush && entry.where == request::stage::waiting;
+      if (!is_flush || !below_.stream.acknowledged(entry.mark)) continue;
+      lingering_.erase(entry);
+      below_.requests.complete(entry, success);
+    }
+    const bool nobody_there = liveness_.has_exited() && !below_.links.any_open();
+    if (state_ == state::closing && below_.stream.drained()) {
+      end(errc::closed, "it was closed");
+    } else if (state_ == state::peer_closed &&
+               (liveness_.has_exited() || !below_.links.any_open())) {
+      end_for_peer("");
+    } else if (nobody_there) {
+      end_for_peer(exit_cause);
+    }
+  }
+
+  void judge_peer() noexcept {
+    bool has_data_lane = false;
+    for (const auto& each : below_.links.all()) {
+      if (each->arrived() > 0) liveness_.heard(each->last_heard());
+      has_data_lane |= takes_data(*each);
+    }
+    switch (liveness_.check(below_.now, has_data_lane)) {
+      case liveness::verdict::alive: break;
+      case liveness::verdict::redial: below_.links.fail_all("every lane is silent"); break;
+      case liveness::verdict::gone: return end_for_peer(exit_cause);
+      case liveness::verdict::silent:
+        return end_for_peer(
+            concat("nothing was heard from it for ", liveness_.timeout(),
+                   ". Check its process and its cables, or raise USBRDMA_PEER_TIMEOUT_MS"));
+      case liveness::verdict::laneless:
+        return end_for_peer(concat("no lane to it could carry data for ", liveness_.timeout(),
+                                   ". Check the cables"));
+    }
+    if (below_.now < close_deadline_) return;
+    if (state_ == state::peer_closed) return end_for_peer("");
+    end(errc::timed_out,
+        concat("its loop did not acknowledge the close within ", liveness_.timeout()));
+  }
+
+  void end_for_peer(std::string_view cause) noexcept {
+    if (state_ == state::peer_closed) return end(errc::closed, "the peer closed the channel");
+    end(errc::peer_lost, cause);
+  }
+
+  errc outcome_at_end(const request& entry, errc failure) const noexcept {
+    if (entry.what == order::kind::revoke) return success;
+    if (entry.cancelled) return errc::cancelled;
+    const bool flushed = below_.stream.acknowledged(below_.stream.mark());
+    if (entry.what == order::kind::flush && flushed && failure == errc::closed) return success;
+    if (entry.what != order::kind::close) return failure;
+    // A peer that took every message and then left has kept us from nothing.
+    const bool in_order =
+        failure == errc::closed || (failure == errc::peer_lost && flushed && closed_here_);
+    return in_order ? success : failure;
+  }
+
+  /// From here on only the receiver's whole messages are looked at, so the rest is left as it is.
+  void end(errc failure, std::string_view cause) noexcept {
+    if (state_ == state::ended) return;
+    state_ = state::ended;
+    failure_ = failure;
+    cause_ = cause;
+    below_.links.fail_all(cause);
+    grants_.clear();
+    for (request& entry : below_.requests.all()) {
+      if (entry.where == request::stage::fencing) continue;
+      errc outcome = outcome_at_end(entry, failure);
+      if (entry.where == request::stage::fresh || entry.what == order::kind::flush) {
+        lingering_.erase(entry);
+      } else if (entry.what == order::kind::send) {
+        if (sender_.drop(entry)) outcome = success;
+      } else if (is_receive(entry)) {
+        receiver_.drop(entry);
+      }
+      below_.requests.hold(entry, outcome);
+    }
+    host_->on_end();
+    wake();
+  }
+
+  void on_frame(frame_kind kind, const_bytes body) {
+    expect(state_ != state::peer_closed, "frame after the close");
+    expect(below_.stream.overflow() <= max_overflow, "count of unacknowledged frames");
+    switch (kind) {
+      case frame_kind::message: {
+        const auto header = take<frame::message>(body, "message frame");
+        return receiver_.on(header, body);
+      }
+      case frame_kind::accept: {
+        const auto header = take<frame::accept>(body, "accept frame");
+        return sender_.on(header, body);
+      }
+      case frame_kind::note: take<frame::note>(body, "note frame"); return host_->on_note(body);
+      case frame_kind::offer: return receiver_.on(take<frame::offer>(body, "offer frame"));
+      case frame_kind::withdraw: return receiver_.on(take<frame::withdraw>(body, "withdraw frame"));
+      case frame_kind::stopped: return receiver_.on(take<frame::stopped>(body, "stopped frame"));
+      case frame_kind::blocked: return receiver_.on(take<frame::blocked>(body, "blocked frame"));
+      case frame_kind::done: return sender_.on(take<frame::done>(body, "done frame"));
+      case frame_kind::stop: return sender_.on(take<frame::stop>(body, "stop frame"));
+      case frame_kind::credit: return sender_.on(take<frame::credit>(body, "credit frame"));
+      case frame_kind::want: return sender_.on(take<frame::want>(body, "want frame"));
+      case frame_kind::key: return initiator_.on(take<frame::key>(body, "key frame"));
+      case frame_kind::revoke: return initiator_.on(take<frame::revoke>(body, "revoke frame"));
+      case frame_kind::revoked: return grants_.on(take<frame::revoked>(body, "revoked frame"));
+      case frame_kind::close:
+        state_ = state::peer_closed;
+        close_deadline_ = std::min(close_deadline_, below_.now + linger);
+        for (const auto& each : below_.links.all()) each->owe_ack();
+        return;
+    }
+    expect(false, "frame kind");
+  }
+
+  auto frame_reader() {
+    return [this](frame_kind kind, const_bytes body) { on_frame(kind, body); };
+  }
+
+  bytes destination(link& from, const packet_header& header) override {
+    switch (header.kind) {
+      case packet_kind::segment: return incoming_.place_for(header);
+      case packet_kind::chunk: return receiver_.destination(header);
+      case packet_kind::write: return grants_.memory_for(header, access::write);
+      case packet_kind::reply: return striper::destination(from, header);
+      default: expect(false, "size of a packet without a payload"); return {};
+    }
+  }
+
+  bool on_whole_segment(link& from, const packet_header& header, const_bytes payload) override {
+    if (!incoming_.try_read(header, payload, frame_reader())) return false;
+    from.bytes_received += header.size;
+    below_.stripes.note_segment_on(from);
+    return true;
+  }
+
+  void on_packet(link& from, const packet_header& header, bool kept) override {
+    if (header.kind != packet_kind::read && header.kind != packet_kind::reply)
+      from.bytes_received += header.size;
+    switch (header.kind) {
+      case packet_kind::ack: return;
+      case packet_kind::segment:
+        below_.stripes.note_segment_on(from);
+        return incoming_.on_landed(header, frame_reader());
+      case packet_kind::chunk:
+      case packet_kind::placed: return receiver_.on_chunk(header, kept);
+      case packet_kind::write: return grant_table::on_write(from, kept);
+      case packet_kind::denied: return below_.stripes.on_denied(from, header);
+      case packet_kind::read: return grants_.on_read(from, header);
+      case packet_kind::reply: return below_.stripes.on_reply(from, header);
+      case packet_kind::fenced: return below_.links.on_fenced_packet(from, header);
+    }
+  }
+
+  void on_written(const packet& sent) override {
+    if (sent.header.kind == packet_kind::segment) below_.stream.on_written(sent.header.id);
+  }
+
+  void on_acknowledged(link& over, const packet& sent) override {
+    if (sent.header.kind == packet_kind::segment)
+      return below_.stream.on_acknowledged(sent.header.id);
+    below_.stripes.on_acknowledged(over, sent);
+  }
+
+  void on_direct_complete(link& over, piece& part) override {
+    below_.stripes.on_direct_complete(over, part);
+  }
+
+  void on_violation(const char* field) noexcept override {
+    end(errc::protocol_error, concat("it sent a bad ", field));
+  }
+
+  void on_failure(link& which, std::string_view reason) noexcept override {
+    below_.links.fail(which, reason);
+  }
+  bool serves_writes() const noexcept override { return grants_.serves_writes(); }
+  void wake() noexcept override { host_->wake(); }
+
+  void on_link_up(link& which) override {
+    grants_.on_link_up(which);
+    host_->on_link_up(which);
+  }
+
+  void on_link_down(link& which, std::string_view reason) noexcept override {
+    if (which.arrived() > 0) liveness_.heard(which.last_heard());
+    grants_.on_link_down(which);
+    host_->on_link_down(which, reason);
+  }
+
+  void on_link_settled(link& which, std::uint64_t count) override {
+    below_.stripes.on_link_settled(which, count);
+  }
+
+  static constexpr std::string_view exit_cause =
+      "its process ended, or it dropped the channel without closing it";
+
+  engine_host* host_;
+  machinery below_;
+  incoming_stream incoming_;
+  sender sender_{below_};
+  receiver receiver_{below_};
+  initiator initiator_{below_};
+  grant_table grants_;
+  liveness liveness_;
+
+  state state_ = state::open;
+  errc failure_ = success;
+  std::string cause_;
+  bool closed_here_ = false;
+  list<request, request> lingering_;  // Flushes, and whatever waits for the channel's end.
+  time_point close_deadline_ = never;
+  time_point next_tick_;
+};
+
+}  // namespace usbrdma::detail

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstdint>
+
+#include <usbrdma/core/error.hpp>
+#include <usbrdma/core/list.hpp>
+#include <usbrdma/core/priority.hpp>
+#include <usbrdma/protocol/wire.hpp>
+
+namespace usbrdma::detail {
+
+inline constexpr errc success{};
+
+/// What a caller asks of the engine.
+struct order {
+  enum class kind : std::uint8_t { send, recv, probe, write, read, flush, revoke, close };
+
+  kind what = kind::send;
+  priority urgency = priority::normal;
+  std::uint32_t element_size = 1;
+  type_code type;
+  bytes buffer;
+  match_key key;              // Of a message.
+  std::uint64_t grant = 0;    // Of a write, read or revoke.
+  std::uint64_t address = 0;  // Of a write or read.
+};
+
+struct in_engine;
+struct in_tag;
+
+/// An order in the engine's hands. It must stay where it is until `on_complete`.
+class request : public order,
+                public list_node<in_engine>,
+                public list_node<request>,
+                public list_node<in_tag> {
+ public:
+  /// Where the engine keeps it, which says how to cancel it.
+  enum class stage : std::uint8_t {
+    fresh,
+    waiting,  // A send, for room in the stream. A flush or close, for acknowledgements.
+    parked,   // A send, for credit.
+    copied,   // A send that is in the stream, for a lane to take it.
+    posted,   // A receive or probe, for a message.
+    moving,   // It has a transfer, whose id is `mark`.
+    fencing,  // Its outcome is known, and a fence has yet to make its buffer safe.
+  };
+
+  explicit request(const order& wanted) : order(wanted) {}
+
+  /// The engine has let go of the request and its buffer. This must not call the engine.
+  virtual void on_complete() noexcept = 0;
+
+  errc outcome = success;
+  std::uint64_t found_size = 0;  // The length in bytes, and the type, of the message that matched.
+  type_code found_type;
+
+  stage where = stage::fresh;
+  bool cancelled = false;
+  std::uint64_t mark = 0;
+  std::uint64_t serial = 0;  // Its place in the order of submission.
+
+ protected:
+  ~request() = default;
+};
+
+/// Keeps every request that is in the engine, and ends them.
+class ledger : immovable {
+ public:
+  void admit(request& entry) noexcept {
+    entry.serial = ++serials_;
+    all_.push_back(entry);
+  }
+
+  /// The request must be in no list of the caller's.
+  void complete(request& entry, errc outcome) noexcept {
+    all_.erase(entry);
+    entry.outcome = outcome;
+    entry.on_complete();
+  }
+
+  /// Sets a request aside until the fences that are under way are complete.
+  void hold(request& entry, errc outcome) noexcept {
+    entry.outcome = outcome;
+    entry.where = request::stage::fencing;
+    held_.push_back(entry);
+  }
+
+  request* next_held() noexcept { return held_.pop_front(); }
+  bool holds_any() const noexcept { return !held_.empty(); }
+  const list<request, in_engine>& all() const noexcept { return all_; }
+
+ private:
+  list<request, in_engine> all_;
+  list<request, request> held_;
+  std::uint64_t serials_ = 0;
+};
+
+}  // namespace usbrdma::detail

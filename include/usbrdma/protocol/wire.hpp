@@ -1,0 +1,280 @@
+#pragma once
+
+#include <array>
+#include <bit>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include <usbrdma/core/flat_map.hpp>
+#include <usbrdma/core/time.hpp>
+#include <usbrdma/memory/element.hpp>
+
+// What crosses a lane, and the limits that both ends rely on. docs/protocol.md explains it.
+namespace usbrdma::detail {
+
+static_assert(std::endian::native == std::endian::little, "The wire format is little-endian.");
+
+inline constexpr std::uint16_t wire_version = 1;
+
+namespace limits {
+
+/// The largest message that is sent before its receive is known to be there: 32 KiB, and a
+/// little for a header of the application's own.
+inline constexpr std::size_t eager_message = (std::size_t{32} << 10) + 256;
+/// Eager credit is counted in blocks, and each message takes at least one.
+inline constexpr std::size_t eager_block = 256;
+inline constexpr std::size_t eager_blocks = 8192;
+/// Offers that the receiver holds, besides those that it asked for.
+inline constexpr std::size_t offers = 4096;
+inline constexpr std::size_t wanted_tags = std::size_t{1} << 20;
+
+inline constexpr std::size_t stream_bytes = std::size_t{1} << 20;
+inline constexpr std::size_t segment_bytes = std::size_t{64} << 10;
+inline constexpr std::size_t segments = 1024;
+
+inline constexpr std::size_t chunk_bytes = std::size_t{1} << 20;
+/// Packets that a lane may leave unacknowledged. A peer that gets there is not playing.
+inline constexpr std::size_t packets = 16384;
+inline constexpr std::size_t links = 256;
+/// Lanes that can reach one buffer directly. Any more carry it in their pipes.
+inline constexpr std::size_t direct_links = 16;
+/// The peer's grants whose keys are kept. Any more are served by the peer's loop.
+inline constexpr std::size_t known_grants = 65536;
+
+/// How long a cancellation waits for the peer, before lanes are fenced instead.
+inline constexpr duration cancel_grace = std::chrono::milliseconds(50);
+
+}  // namespace limits
+
+/// Thrown inside the engine when the peer breaks the protocol. It ends the channel.
+struct violation {
+  const char* field;
+};
+
+inline void expect(bool holds, const char* field) {
+  if (!holds) [[unlikely]]
+    throw violation{field};  // NOLINT(hicpp-exception-baseclass)
+}
+
+// A lane carries packets. Each end counts them, so they need no sequence number of their own.
+
+enum class packet_kind : std::uint8_t {
+  ack = 1,  // Nothing but the acknowledgement that every header has. With `prompt`, a ping.
+  segment,  // Part of the stream. id: its number; offset: its place in the ring.
+  chunk,    // Part of a large message. id: the receiver's transfer; offset: within the message.
+  placed,   // The same, after an RDMA WRITE has brought the bytes. It has no payload.
+  write,    // id: the grant; offset: the address.
+  denied,   // id: the number, on this lane, of a write that was refused.
+  read,     // id: the grant; offset: the address. It has no payload.
+  reply,    // The bytes for the oldest unanswered read on this lane.
+  fenced,   // id: a link that is closed; offset: how many of its packets arrived.
+};
+
+namespace packet_flag {
+inline constexpr std::uint8_t prompt = 1;       // Acknowledge this at once.
+inline constexpr std::uint8_t refused = 2;      // On a reply, which is then empty.
+inline constexpr std::uint8_t has_yours = 4;    // On fenced: your count has reached me.
+inline constexpr std::uint8_t wants_yours = 8;  // On fenced: answer in kind.
+}  // namespace packet_flag
+
+struct packet_header {
+  bool has(std::uint8_t flag) const noexcept { return (flags & flag) != 0; }
+
+  std::size_t payload_size() const noexcept {
+    return kind == packet_kind::placed || kind == packet_kind::read ? 0 : size;
+  }
+
+  packet_kind kind{};
+  std::uint8_t flags = 0;
+  std::uint16_t reserved = 0;
+  std::uint32_t size = 0;
+  std::uint64_t ack = 0;  // How many packets have arrived whole on this lane.
+  std::uint64_t id = 0;
+  std::uint64_t offset = 0;
+};
+
+// The segments, put in order, hold frames: a header, a body, and perhaps a tail, padded to 8 bytes.
+
+enum class frame_kind : std::uint8_t {
+  message = 1,
+  offer,
+  accept,
+  done,
+  withdraw,
+  stop,
+  stopped,
+  credit,
+  blocked,
+  want,
+  key,
+  revoke,
+  revoked,
+  note,
+  close,
+};
+
+struct frame_header {
+  frame_kind kind{};
+  std::array<std::uint8_t, 3> reserved{};
+  std::uint32_t size = 0;  // Of the body and the tail.
+};
+
+/// Messages match when both parts are equal. Groups keep their traffic apart by the space.
+struct match_key {
+  bool operator==(const match_key&) const = default;
+
+  std::uint64_t tag = 0;
+  std::uint64_t space = 0;
+};
+
+constexpr std::uint64_t hash_of(const match_key& key) noexcept {
+  return hash_of(key.tag ^ hash_of(key.space));
+}
+
+/// A key is good on one link only, so that fencing that link takes it back.
+struct link_key {
+  std::uint32_t link = 0;
+  std::uint32_t key = 0;
+};
+
+namespace frame {
+
+/// A small message, whose bytes are the tail.
+struct message {
+  static constexpr frame_kind kind = frame_kind::message;
+  match_key key;
+  type_code type;
+};
+
+/// A message that waits at the sender.
+struct offer {
+  static constexpr frame_kind kind = frame_kind::offer;
+  match_key key;
+  type_code type;
+  std::uint64_t size;
+  std::uint64_t id;
+  std::uint64_t wanted;  // Nonzero if it answers a `want`, and so takes no credit.
+};
+
+/// Asks for the bytes of an offer. The tail is an array of `link_key` for `address`.
+struct accept {
+  static constexpr frame_kind kind = frame_kind::accept;
+  std::uint64_t offer;
+  std::uint64_t transfer;
+  std::uint64_t address;
+};
+
+/// The receiver is finished with an offer.
+struct done {
+  static constexpr frame_kind kind = frame_kind::done;
+  std::uint64_t offer;
+  std::uint64_t taken;  // Zero if it was withdrawn in time.
+};
+
+struct withdraw {
+  static constexpr frame_kind kind = frame_kind::withdraw;
+  std::uint64_t offer;
+};
+
+/// Takes back an `accept`.
+struct stop {
+  static constexpr frame_kind kind = frame_kind::stop;
+  std::uint64_t offer;
+  std::uint64_t transfer;
+};
+
+/// No byte of that transfer can land any more.
+struct stopped {
+  static constexpr frame_kind kind = frame_kind::stopped;
+  std::uint64_t transfer;
+};
+
+/// Running totals of what the receiver has freed.
+struct credit {
+  static constexpr frame_kind kind = frame_kind::credit;
+  std::uint64_t blocks;
+  std::uint64_t offers;
+};
+
+/// Offers wait at the sender for credit, or with round zero no longer do.
+struct blocked {
+  static constexpr frame_kind kind = frame_kind::blocked;
+  std::uint64_t round;
+};
+
+/// A receive waits for this tag, so one offer with it may come without credit.
+struct want {
+  static constexpr frame_kind kind = frame_kind::want;
+  match_key key;
+  std::uint64_t round;
+};
+
+/// A grant can be reached directly over one link.
+struct key {
+  static constexpr frame_kind kind = frame_kind::key;
+  std::uint64_t grant;
+  std::uint64_t address;
+  std::uint64_t size;
+  std::uint64_t rights;
+  link_key entry;
+};
+
+struct revoke {
+  static constexpr frame_kind kind = frame_kind::revoke;
+  std::uint64_t grant;
+};
+
+/// The keys of that grant are forgotten, and nothing that used them is in flight.
+struct revoked {
+  static constexpr frame_kind kind = frame_kind::revoked;
+  std::uint64_t grant;
+};
+
+/// The tail is for the layer above, which sends its endpoints this way.
+struct note {
+  static constexpr frame_kind kind = frame_kind::note;
+  std::uint64_t reserved;
+};
+
+/// The last frame.
+struct close {
+  static constexpr frame_kind kind = frame_kind::close;
+  std::uint64_t reserved;
+};
+
+}  // namespace frame
+
+template <class T>
+concept wire_struct = std::has_unique_object_representations_v<T>;
+
+static_assert(wire_struct<packet_header> && sizeof(packet_header) == 32);
+
+template <wire_struct T>
+const_bytes bytes_of(const T& value) noexcept {
+  return std::as_bytes(std::span(&value, 1));
+}
+
+/// Takes a `T` off the front of `data`. The copy is what gets checked, so a peer that shares the
+/// memory cannot change it afterwards.
+template <wire_struct T>
+T take(const_bytes& data, const char* field) {
+  expect(data.size() >= sizeof(T), field);
+  T value;  // NOLINT(*-member-init)
+  std::memcpy(&value, data.data(), sizeof value);
+  data = data.subspan(sizeof value);
+  return value;
+}
+
+/// memcpy, which unlike the real one takes an empty span.
+inline void copy_bytes(const_bytes from, std::byte* to) noexcept {
+  if (!from.empty()) std::memcpy(to, from.data(), from.size());
+}
+
+constexpr std::size_t blocks_for(std::size_t message_size) noexcept {
+  return message_size == 0 ? 1 : (message_size + limits::eager_block - 1) / limits::eager_block;
+}
+
+}  // namespace usbrdma::detail
