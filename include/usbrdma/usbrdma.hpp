@@ -1,5 +1,8 @@
 #pragma once
 
+#include <usbrdma/channel/channel.hpp>
+#include <usbrdma/channel/connect.hpp>
+#include <usbrdma/channel/listener.hpp>
 #include <usbrdma/core/error.hpp>
 #include <usbrdma/core/log.hpp>
 #include <usbrdma/core/mpmc_queue.hpp>

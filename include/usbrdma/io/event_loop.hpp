@@ -61,7 +61,7 @@ class event_loop final : public scheduler, readiness_listener {
         [this] { return background_count_ == 0 && !helpers_.busy(); });
     while (run_posted()) run_ready();
     while (!services_.empty()) services_.pop_back();
-    if (watch_count_ != 0) {
+    if (tenants_ != 0) {
       panic("a context was destroyed before one of its channels, listeners or sockets");
     }
     kernel_->remove(doorbell_interest_);
@@ -72,6 +72,9 @@ class event_loop final : public scheduler, readiness_listener {
 
   /// The time at the last step of this pass. The reference stays valid.
   const time_point& now() const noexcept { return now_; }
+
+  /// For a deadline that is set after user code, which may have run for any time.
+  void refresh_now() noexcept { now_ = clock::now(); }
 
   backend& kernel() noexcept { return *kernel_; }
   timer_heap& timers() noexcept { return timers_; }
@@ -143,6 +146,7 @@ class event_loop final : public scheduler, readiness_listener {
   }
 
  private:
+  friend class tenant;
   friend class watch;
 
   bool pass() noexcept {
@@ -233,7 +237,7 @@ class event_loop final : public scheduler, readiness_listener {
   std::size_t active_count_ = 0;
   list<flusher, flusher> flushers_;
   timer_heap timers_;
-  std::size_t watch_count_ = 0;
+  std::size_t tenants_ = 0;
 
   std::shared_ptr<memory_registry> memory_ = std::make_shared<memory_registry>();
   cancel_source background_stop_;
@@ -242,25 +246,33 @@ class event_loop final : public scheduler, readiness_listener {
   helpers helpers_{*this};
 };
 
+/// A reference to a loop, which aborts with a message rather than be outlived by it.
+class tenant : immovable {
+ public:
+  explicit tenant(event_loop& loop) noexcept : loop_(&loop) { ++loop_->tenants_; }
+  ~tenant() { --loop_->tenants_; }
+
+  event_loop& operator*() const noexcept { return *loop_; }
+  event_loop* operator->() const noexcept { return loop_; }
+
+ private:
+  event_loop* loop_;
+};
+
 /// Tells a listener, once for each `arm`, that a descriptor is ready. It must be destroyed before
 /// the descriptor is closed, and a descriptor has one watch at a time.
 class watch : immovable {
  public:
   watch(event_loop& loop, int descriptor, readiness_listener& listener) noexcept
-      : loop_(&loop), interest_{.descriptor = descriptor, .listener = &listener} {
-    ++loop_->watch_count_;
-  }
+      : loop_(loop), interest_{.descriptor = descriptor, .listener = &listener} {}
 
-  ~watch() {
-    loop_->kernel_->remove(interest_);
-    --loop_->watch_count_;
-  }
+  ~watch() { loop_->kernel_->remove(interest_); }
 
   /// Readiness that exists already is reported too. Arming twice is arming once.
   void arm(direction way) noexcept { loop_->arm(interest_, way); }
 
  private:
-  event_loop* loop_;
+  tenant loop_;
   interest interest_;
 };
 

@@ -32,12 +32,15 @@ inline void bind_to_interface(int socket, const std::string& name) {
   throw system_failure(number, concat("cannot bind to interface ", quote(name)));
 }
 
-/// Closes with a reset, and discards whatever has not been sent.
-inline void reset_socket(descriptor socket) noexcept {
-  if (!socket) return;
-  const linger none{.l_onoff = 1, .l_linger = 0};
-  ensure(::setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &none, sizeof none) == 0,
+/// Chooses whether closing the socket resets it, and so discards whatever has not been sent.
+inline void set_abortive(int socket, bool abortive) noexcept {
+  const linger choice{.l_onoff = abortive ? 1 : 0, .l_linger = 0};
+  ensure(::setsockopt(socket, SOL_SOCKET, SO_LINGER, &choice, sizeof choice) == 0,
          "a socket takes SO_LINGER");
+}
+
+inline void reset_socket(descriptor socket) noexcept {
+  if (socket) set_abortive(socket.get(), true);
 }
 
 inline socket_address local_address_of(int socket) {

@@ -1,0 +1,214 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <usbrdma/channel/grant.hpp>
+#include <usbrdma/channel/operations.hpp>
+#include <usbrdma/core/priority.hpp>
+
+namespace usbrdma {
+
+/// Sorts a channel's messages. Those with one tag match in the order sent, and a tag that nobody
+/// reads holds up no other.
+struct tag {
+  constexpr tag() = default;
+
+  template <std::integral T>
+  constexpr explicit tag(T number) noexcept : value(static_cast<std::uint64_t>(number)) {}
+
+  bool operator==(const tag&) const = default;
+
+  std::uint64_t value = 0;
+};
+
+class channel;
+
+namespace detail {
+channel in_space(const channel& original, std::uint32_t space);
+}  // namespace detail
+
+/// A connection to one peer over all the lanes between the two, from `connect` or `accept`.
+///
+/// Any number of operations may be in flight. When one ends, for whatever reason, nothing can touch
+/// its buffer any more. A mistake in one fails only that one. Once the channel itself has failed,
+/// all that remains is to receive the small messages that had arrived.
+///
+/// Destroying it without `close` is a `reset`.
+class channel {
+ public:
+  channel(channel&&) noexcept = default;
+  channel& operator=(channel&&) noexcept = default;
+  ~channel() = default;
+
+  /// Sends `data` as one message, and completes when `data` may be reused. Up to 32 KiB that is
+  /// as soon as a lane has taken it. A larger message, or any while the peer is far behind, waits
+  /// for a matching receive.
+  ///
+  /// If it is cancelled, the message arrives whole or never.
+  template <detail::readable_buffer R>
+  auto send(R&& data, tag label = {}, priority urgency = priority::normal) {
+    const detail::bytes memory = detail::unconst(std::as_bytes(detail::span_of(data)));
+    return plain(message<detail::element_of<R>>(kind::send, memory, label, urgency));
+  }
+
+  /// Sends a copy of `value` as a message of one element.
+  template <detail::element T>
+    requires(!std::is_array_v<T>)
+  auto send_value(const T& value, tag label = {}, priority urgency = priority::normal) {
+    using awaiter = detail::send_value_awaiter<sizeof(T)>;
+    typename awaiter::request step{message<T>(kind::send, {}, label, urgency), {}};
+    std::memcpy(step.value.data(), &value, sizeof value);
+    return detail::operation<awaiter>(step);
+  }
+
+  /// Receives the next message with `label` into `buffer`, and yields its length in elements.
+  ///
+  /// If it is cancelled no message is consumed, and the contents of `buffer` are unspecified. It
+  /// throws `errc::message_too_long` or `errc::type_mismatch`, and drops the message, if that does
+  /// not suit `buffer`. `std::byte` suits any type, on either side.
+  template <detail::writable_buffer R>
+  auto recv(R&& buffer, tag label = {}) {
+    const detail::bytes memory = std::as_writable_bytes(detail::span_of(buffer));
+    return detail::operation<detail::count_awaiter>(
+        message<detail::element_of<R>>(kind::recv, memory, label));
+  }
+
+  /// Receives a message of one element, and yields it.
+  template <detail::element T>
+  auto recv_value(tag label = {}) {
+    return detail::operation<detail::recv_value_awaiter<T>>(message<T>(kind::recv, {}, label));
+  }
+
+  /// Waits for a message with `label` that no receive has claimed, and yields its length in
+  /// elements of `T`. The message stays, even if its type is wrong.
+  template <detail::element T = std::byte>
+  auto probe(tag label = {}) {
+    return detail::operation<detail::count_awaiter>(message<T>(kind::probe, {}, label));
+  }
+
+  /// Lets the peer read or write `memory`, which is a region or a part of one.
+  template <detail::readable_buffer R>
+  grant<detail::element_of<R>> expose(R&& memory, access rights) {
+    using element = detail::element_of<R>;
+    const std::span<element> elements = detail::span_of(memory);
+    auto state = expose_bytes(std::as_bytes(elements), rights, std::is_const_v<element>);
+    return detail::internal::make<grant<element>>(std::move(state), elements);
+  }
+
+  /// Copies `data` to the start of `target`, and completes when it is in place there. Operations
+  /// that are in flight together land in any order.
+  ///
+  /// If it is cancelled, part may be in place, and no more lands later.
+  template <detail::readable_buffer R, class T>
+    requires detail::buffer_of<R, T> && (!std::is_const_v<T>)
+  auto write(R&& data, remote<T> target, priority urgency = priority::normal) {
+    return plain(one_sided(kind::write, detail::unconst(std::as_bytes(detail::span_of(data))),
+                           target, urgency));
+  }
+
+  /// Fills `buffer` from the start of `source`. If it is cancelled, part may have been filled.
+  template <detail::writable_buffer R, class T>
+    requires detail::buffer_of<R, T>
+  auto read(R&& buffer, remote<T> source, priority urgency = priority::normal) {
+    return plain(
+        one_sided(kind::read, std::as_writable_bytes(detail::span_of(buffer)), source, urgency));
+  }
+
+  /// Waits until the peer's side has every message whose send has completed.
+  auto flush() { return plain(bare(state(), kind::flush)); }
+
+  /// Cancels what is pending, revokes the grants and flushes. The peer can still receive what was
+  /// delivered, and then gets `errc::closed`.
+  ///
+  /// It needs the peer's loop to run, though not its `close`, and the peer timeout bounds it. If it
+  /// fails or is cancelled, it is a `reset`.
+  task<> close() { return close_or_reset(state().shared_from_this()); }
+
+  /// Ends the channel at once. Pending operations end as cancelled, messages that were not flushed
+  /// may be lost, and the peer gets `errc::peer_lost`.
+  void reset() noexcept { state().reset(); }
+
+  /// The peer's `channel_options::id`.
+  const std::string& peer_id() const noexcept { return state().peer_id(); }
+
+  /// Every lane that has been up, sorted by name.
+  std::vector<lane_info> lanes() const {
+    return state().lanes().describe(state().protocol().links());
+  }
+
+ private:
+  friend detail::internal;
+  friend channel detail::in_space(const channel& original, std::uint32_t space);
+  using kind = detail::order::kind;
+
+  explicit channel(std::shared_ptr<detail::connection> owner, std::uint32_t space = 0)
+      : state_(std::move(owner)), space_(space) {}
+
+  detail::connection& state() const noexcept {
+    detail::ensure(state_ != nullptr, "a channel is not used after it was moved from");
+    return *state_;
+  }
+
+  static detail::operation<detail::channel_awaiter> plain(const detail::channel_order& step) {
+    return detail::operation<detail::channel_awaiter>(step);
+  }
+
+  static detail::channel_order bare(detail::connection& target, kind what) noexcept {
+    detail::channel_order step{&target, {}};
+    step.wanted.what = what;
+    return step;
+  }
+
+  template <class T>
+  detail::channel_order message(kind what, detail::bytes memory, tag label,
+                                priority urgency = priority::normal) const noexcept {
+    return {&state(),
+            {what, urgency, sizeof(T), detail::code_of<T>, memory, {label.value, space_}}};
+  }
+
+  template <class T>
+  detail::channel_order one_sided(kind what, detail::bytes memory, remote<T> far,
+                                  priority urgency) const {
+    if (memory.size() / sizeof(T) > far.size()) {
+      throw error(
+          errc::out_of_range,
+          detail::concat(what == kind::write ? "write" : "read", " of ", memory.size() / sizeof(T),
+                         " elements: the remote memory has only ", far.size()));
+    }
+    return {&state(), {what, urgency, sizeof(T), {}, memory, {}, far.key(), far.address()}};
+  }
+
+  std::shared_ptr<detail::grant_state> expose_bytes(detail::const_bytes memory, access rights,
+                                                    bool is_const) const {
+    detail::memory_block* block = state().loop().memory()->find(memory);
+    if (block == nullptr && !memory.empty()) {
+      throw error(errc::invalid_argument,
+                  "expose: the memory is in no region of this context. Use context::allocate or "
+                  "context::adopt");
+    }
+    if (is_const && detail::allows(rights, access::write)) {
+      throw error(errc::invalid_argument, "expose: const memory can only have access::read");
+    }
+    return std::make_shared<detail::grant_state>(state(), block, detail::unconst(memory), rights);
+  }
+
+  static task<> close_or_reset(std::shared_ptr<detail::connection> closing) {
+    const result<> outcome = co_await attempt(plain(bare(*closing, kind::close)));
+    closing->reset();
+    outcome.value();
+  }
+
+  std::shared_ptr<detail::connection> state_;
+  std::uint32_t space_;
+};
+
+/// Another owner of the same channel, whose tags match only those of the same `space`.
+inline channel detail::in_space(const channel& original, std::uint32_t space) {
+  return channel(original.state_, space);
+}
+
+}  // namespace usbrdma

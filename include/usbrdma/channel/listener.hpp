@@ -1,0 +1,90 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <usbrdma/channel/connect.hpp>
+#include <usbrdma/channel/reception.hpp>
+
+namespace usbrdma {
+
+/// Takes channels from peers that connect. Their handshakes run whenever the loop does, so one that
+/// stalls delays no other. Up to 1024 channels wait for `accept`.
+///
+/// The channels that it has accepted live on without it, and their lanes can still rejoin.
+class listener {
+ public:
+  listener(listener&&) noexcept = default;
+
+  listener& operator=(listener&& other) noexcept {
+    listener old(std::move(other));
+    std::swap(state_, old.state_);
+    std::swap(answering_, old.answering_);
+    return *this;
+  }
+
+  ~listener() { close(); }
+
+  /// Yields the next channel. If it is cancelled, none is lost.
+  task<channel> accept() { return detail::reception::accept(state().shared_from_this()); }
+
+  /// Where it listens, with the ports that were chosen for port 0.
+  std::vector<std::string> addresses() const {
+    std::vector<std::string> texts;
+    for (const detail::socket_address& address : state().addresses())
+      texts.push_back(address.text());
+    return texts;
+  }
+
+  /// Frees the port. A pending `accept` ends as cancelled.
+  void close() noexcept {
+    if (state_) state_->close();
+    answering_.reset();
+  }
+
+ private:
+  friend detail::internal;
+
+  explicit listener(std::shared_ptr<detail::reception> state)
+      : state_(std::move(state)), answering_(state_->start()) {}
+
+  detail::reception& state() const noexcept {
+    detail::ensure(state_ != nullptr, "a listener is not used after it was moved from");
+    return *state_;
+  }
+
+  std::shared_ptr<detail::reception> state_;
+  std::shared_ptr<detail::reception> answering_;
+};
+
+/// Listens at `HOST:PORT`, or at each of several, which may also be given as a comma list.
+///
+/// At `0.0.0.0` or `[::]` it offers peers every interface for lanes, and otherwise only the
+/// addresses given. It also opens one spare port, chosen by the system, on the same addresses.
+inline listener listen(context& ctx, std::span<const std::string> addresses,
+                       const channel_options& options) {
+  std::vector<detail::socket_address> resolved;
+  for (const std::string& address : detail::split_addresses(addresses)) {
+    resolved.push_back(detail::look_up(detail::parse_address(address)).front());
+  }
+  return detail::internal::make<listener>(std::make_shared<detail::reception>(
+      detail::loop_of(ctx), resolved, detail::channel_settings(options)));
+}
+
+inline listener listen(context& ctx, std::string_view address, const channel_options& options) {
+  const std::string list(address);
+  return listen(ctx, std::span(&list, 1), options);
+}
+
+inline listener listen(context& ctx, std::span<const std::string> addresses) {
+  return listen(ctx, addresses, channel_options());
+}
+
+inline listener listen(context& ctx, std::string_view address) {
+  return listen(ctx, address, channel_options());
+}
+
+}  // namespace usbrdma

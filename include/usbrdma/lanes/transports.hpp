@@ -1,0 +1,17 @@
+#pragma once
+
+#include <array>
+
+#include <usbrdma/lanes/tcp_transport.hpp>
+
+namespace usbrdma::detail {
+
+inline constexpr std::array lane_kinds{lane_kind::shm, lane_kind::verbs, lane_kind::tcp};
+
+/// Null for a kind that this build lacks.
+inline transport* transport_for(event_loop& loop, lane_kind kind) {
+  if (kind == lane_kind::tcp) return &loop.service<tcp_transport>();
+  return nullptr;
+}
+
+}  // namespace usbrdma::detail
