@@ -1,10 +1,8 @@
 #include <usbrdma/memory/dma_buf.hpp>
 
-#include <poll.h>
-
-#include <numeric>
 #include <vector>
 
+#include "support/channels.hpp"
 #include "support/process.hpp"
 #include "udmabuf.hpp"
 
@@ -16,6 +14,38 @@ constexpr std::uint64_t start_writing = DMA_BUF_SYNC_START | DMA_BUF_SYNC_RW;
 constexpr std::uint64_t end_writing = DMA_BUF_SYNC_END | DMA_BUF_SYNC_RW;
 
 std::vector<std::uint64_t> sync_calls;
+
+/// Sends, receives, writes and reads between the buffers of two pretended GPUs.
+ur::task<> cross_between_gpus(ur::context& ctx, test::meeting place) {
+  constexpr std::size_t words = 300'032;
+  const shm_test::exported_buffer near_gpu(words * 4);
+  const shm_test::exported_buffer far_gpu(words * 4);
+  auto near = ctx.import_dma_buf<std::uint32_t>(near_gpu.handle.get());
+  auto far = ctx.import_dma_buf<std::uint32_t>(far_gpu.handle.get());
+  test::channel_pair ends = co_await test::connect_pair(ctx, place);
+
+  for (const std::size_t count : {std::size_t{10}, words - 7}) {
+    test::fill(near_gpu.device_view().subspan(7), count);
+    sync_calls.clear();
+    co_await ur::when_all(ends.client.send(near.slice(7, count)), ends.server.recv(far));
+    CHECK(test::holds(far_gpu.device_view().first(count), count));
+    REQUIRE(sync_calls.size() == 4);
+    std::sort(sync_calls.begin() + 2, sync_calls.end());
+    CHECK(sync_calls == std::vector{start_reading, start_writing, end_reading, end_writing});
+  }
+
+  sync_calls.clear();
+  ur::grant<std::uint32_t> grant = ends.server.expose(far, ur::access::read_write);
+  test::fill(near_gpu.device_view(), 1);
+  co_await ends.client.write(near, grant.remote());
+  CHECK(test::holds(far_gpu.device_view(), 1));
+  test::fill(far_gpu.device_view(), 2);
+  co_await ends.client.read(near, grant.remote());
+  CHECK(test::holds(near_gpu.device_view(), 2));
+  co_await grant.revoke();
+  CHECK(sync_calls == std::vector{start_writing, start_reading, end_reading, start_writing,
+                                  end_writing, end_writing});
+}
 
 }  // namespace
 
@@ -41,6 +71,13 @@ TEST_CASE("a descriptor that is no dma-buf is refused, and stays open") {
 }
 
 TEST_SUITE("guest") {
+  ASYNC_TEST("dma-buf regions cross every kind of lane, between their sync calls") {
+    for (const char* lanes : {"shm", "tcp"}) {
+      const test::meeting place("127.0.0.1:0", lanes);
+      co_await cross_between_gpus(ctx, place);
+    }
+  }
+
   TEST_CASE("a dma-buf region is the device's own memory, and outlives the descriptor") {
     ur::context ctx;
     const std::ptrdiff_t descriptors = test::open_descriptors();

@@ -218,7 +218,7 @@ TEST_CASE("an end that waits for a peer sleeps, and is woken when that peer is k
 
   peer.signal(SIGKILL);
   self.run_until([&] { return !self.failure.empty(); });
-  CHECK(self.failure.find("died") != std::string::npos);
+  CHECK(self.failure.find("reset by peer") != std::string::npos);
 }
 
 }  // namespace shm_test

@@ -1,5 +1,6 @@
 one_host = executable(
   'one_host',
+  'channel_test.cpp',
   'dma_buf_test.cpp',
   'handshake_test.cpp',
   'lane_test.cpp',
@@ -8,6 +9,12 @@ one_host = executable(
   dependencies: test_support,
 )
 test('one host', one_host, args: '--test-suite-exclude=guest')
+test(
+  'one host on epoll',
+  one_host,
+  args: '--test-suite-exclude=guest',
+  env: {'USBRDMA_BACKEND': 'epoll'},
+)
 test(
   'NUMA and dma-buf in the guest',
   rdma_guest,

@@ -15,6 +15,7 @@ class grant_state final : block_user {
   grant_state(connection& channel, memory_block* block, bytes memory, access rights)
       : channel_(channel.weak_from_this()),
         block_(block),
+        access_(sync_for_cpu(*channel.loop().memory(), memory, allows(rights, access::write))),
         id_(channel.protocol().expose(memory, rights)) {
     if (block != nullptr) block->users.push_back(*this);
   }
@@ -40,10 +41,12 @@ class grant_state final : block_user {
     if (linked()) block_->users.erase(*this);
     if (const std::shared_ptr<connection> channel = std::exchange(channel_, {}).lock())
       channel->protocol().evict(id_);
+    access_ = {};
   }
 
   std::weak_ptr<connection> channel_;
   memory_block* block_;
+  cpu_access access_;
   std::uint64_t id_;
 };
 

@@ -7,6 +7,7 @@
 
 #include <usbrdma/channel/connection.hpp>
 #include <usbrdma/core/waiter.hpp>
+#include <usbrdma/memory/region.hpp>
 
 // The awaiters of a channel's operations: each is a request to the engine.
 namespace usbrdma::detail {
@@ -80,6 +81,8 @@ class channel_awaiter : public waiter, protected request {
  protected:
   void start() final {
     if (what >= kind::revoke) channel_->loop().refresh_now();
+    access_ =
+        sync_for_cpu(*channel_->loop().memory(), buffer, what == kind::recv || what == kind::read);
     channel_->protocol().submit(*this);
   }
 
@@ -92,11 +95,13 @@ class channel_awaiter : public waiter, protected request {
   // The error is put into words now, because the channel may be gone when the coroutine resumes.
   void on_complete() noexcept final {
     if (outcome != success) failure_ = std::make_unique<error>(explain(*this, *channel_));
+    access_ = {};
     finish();
   }
 
   connection* channel_;
   std::unique_ptr<error> failure_;
+  cpu_access access_;  // Any lane may come to need the CPU, if the buffer is a GPU's.
 };
 
 /// Yields the length of the message, in elements.

@@ -177,7 +177,7 @@ class shm_lane final : public lane, source, readiness_listener {
     const shm_header header = reader_.peek();
     if (header.what == shm_header::kind::none && !borrower_.busy()) return false;
     if (sink_->fears_stale_writes() && shm_word(in_->writer_fenced).load() != 0) {
-      return fail(peer_gone);
+      return fail(peer_gone());
     }
     if (borrower_.busy()) return borrow();
 
@@ -241,7 +241,7 @@ class shm_lane final : public lane, source, readiness_listener {
     if (count > 0 || (count < 0 && (errno == EAGAIN || errno == EINTR))) {
       watch_->arm(direction::in);
     } else {
-      trouble_ = peer_gone;
+      trouble_ = peer_gone();
       // It has fenced, or died, and cannot say so itself.
       shm_word(in_->writer_fenced).store(1);
     }
@@ -255,7 +255,11 @@ class shm_lane final : public lane, source, readiness_listener {
     return true;
   }
 
-  static constexpr const char* peer_gone = "the peer has closed its end, or died";
+  /// In TCP's words, which the channel knows to be no cause for a warning.
+  static const char* peer_gone() noexcept {
+    static const std::string words = std::system_category().message(ECONNRESET);
+    return words.c_str();
+  }
 
   event_loop* loop_;
   shm_segment segment_;  // Outlives a fence, which can come while the sink is reading from it.

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include <usbrdma/lanes/shm_transport.hpp>
 #include <usbrdma/lanes/tcp_transport.hpp>
 
 namespace usbrdma::detail {
@@ -10,6 +11,7 @@ inline constexpr std::array lane_kinds{lane_kind::shm, lane_kind::verbs, lane_ki
 
 /// Null for a kind that this build lacks.
 inline transport* transport_for(event_loop& loop, lane_kind kind) {
+  if (kind == lane_kind::shm) return &loop.service<shm_transport>();
   if (kind == lane_kind::tcp) return &loop.service<tcp_transport>();
   return nullptr;
 }
