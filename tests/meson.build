@@ -32,6 +32,7 @@ runtime = executable(
 test('runtime', runtime)
 test('runtime on epoll', runtime, env: {'USBRDMA_BACKEND': 'epoll'})
 
+subdir('auth')
 subdir('channel')
 subdir('cluster')
 subdir('verbs')

@@ -1,0 +1,80 @@
+// Admits only peers that hold the same key. Link with -lsodium. See docs/security.md.
+#pragma once
+
+#include <sodium.h>
+
+#include <cstdlib>
+#include <memory>
+#include <span>
+#include <string>
+
+#include <usbrdma/auth/key_file.hpp>
+#include <usbrdma/channel/options.hpp>
+#include <usbrdma/core/assert.hpp>
+
+namespace usbrdma {
+namespace detail {
+
+/// Signs with libsodium's `crypto_auth`, which is HMAC-SHA-512-256.
+class shared_key final : public authenticator {
+ public:
+  explicit shared_key(const secret_key& key) : key_(key) {}
+
+  proof sign(std::span<const std::byte> transcript) const override {
+    proof result{};
+    const int status = ::crypto_auth(reinterpret_cast<unsigned char*>(result.data()),
+                                     as_chars(transcript), transcript.size(), key_.data());
+    ensure(status == 0, "crypto_auth cannot fail");
+    return result;
+  }
+
+  bool verify(std::span<const std::byte> transcript, const proof& claim) const override {
+    return ::crypto_auth_verify(as_chars(claim), as_chars(transcript), transcript.size(),
+                                key_.data()) == 0;
+  }
+
+ private:
+  static_assert(std::tuple_size_v<proof> == crypto_auth_BYTES);
+
+  static const unsigned char* as_chars(std::span<const std::byte> data) {
+    return reinterpret_cast<const unsigned char*>(data.data());
+  }
+
+  secret_key key_;
+};
+
+}  // namespace detail
+
+namespace auth {
+
+/// Writes a new random key to `path`, which only its owner can read. Never replaces a file.
+inline void generate_key(const std::string& path) {
+  detail::start_sodium();
+  detail::secret_key key{};
+  ::crypto_auth_keygen(key.data());
+  detail::write_key_file(path, key);
+}
+
+/// The key in `path`, for `channel_options::authenticator`. Any thread may use it.
+///
+/// Throws `errc::invalid_argument` if the file holds no key or is open to every user, and
+/// `errc::version_mismatch` if its format is newer.
+inline std::shared_ptr<const authenticator> load_key(const std::string& path) {
+  detail::start_sodium();
+  return std::make_shared<detail::shared_key>(detail::read_key_file(path));
+}
+
+/// The key that USBRDMA_KEY_FILE names, or null if that is not set. An empty value is an error, so
+/// that a slip in a script cannot turn the check off.
+inline std::shared_ptr<const authenticator> key_from_environment() {
+  const char* path = std::getenv("USBRDMA_KEY_FILE");
+  if (path == nullptr) return nullptr;
+  try {
+    return load_key(path);
+  } catch (const error& failure) {
+    throw error(failure.code(), detail::concat("USBRDMA_KEY_FILE: ", failure.what()));
+  }
+}
+
+}  // namespace auth
+}  // namespace usbrdma

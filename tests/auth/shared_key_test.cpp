@@ -1,0 +1,181 @@
+#include <vector>
+
+#include <usbrdma/usbrdma.hpp>
+
+#include "auth/key_folder.hpp"
+
+namespace {
+
+using shared_authenticator = std::shared_ptr<const ur::authenticator>;
+
+ur::channel_options keyed(shared_authenticator key) {
+  ur::channel_options options;
+  options.authenticator = std::move(key);
+  options.lanes = "tcp";
+  return options;
+}
+
+shared_authenticator fresh_key() {
+  const test::key_folder keys;
+  return ur::auth::load_key(keys.generate("key"));
+}
+
+/// Connects, and checks that the channel is the next that `listener` accepts.
+ur::task<std::size_t> lanes_of_a_visit(ur::context& ctx, ur::listener& listener,
+                                       std::vector<std::string> addresses,
+                                       shared_authenticator key) {
+  ur::channel_options options = keyed(std::move(key));
+  options.id = "the visitor";
+  auto pair = co_await ur::when_all(ur::connect(ctx, addresses, options), listener.accept());
+  auto& [caller, accepted] = pair;
+  CHECK(accepted.peer_id() == "the visitor");
+  co_await caller.send_value(42);
+  const int number = co_await accepted.recv_value<int>();
+  CHECK(number == 42);
+  const std::size_t lanes = caller.lanes().size();
+  co_await caller.close();
+  co_return lanes;
+}
+
+/// A caller with `theirs` is refused by a listener with `ours`, which then serves a good caller.
+ur::task<> refuses_then_serves(ur::context& ctx, shared_authenticator ours,
+                               shared_authenticator theirs) {
+  const ur::channel_options listening = keyed(ours);
+  const ur::channel_options calling = keyed(theirs);
+  ur::listener listener = ur::listen(ctx, "127.0.0.1:0", listening);
+  co_await test::fails(ur::connect(ctx, listener.addresses().front(), calling),
+                       ur::errc::authentication_failed, "key");
+  co_await lanes_of_a_visit(ctx, listener, listener.addresses(), ours);
+}
+
+/// Makes proofs with one key, and accepts any: a side that does not care who its peer is.
+class credulous final : public ur::authenticator {
+ public:
+  proof sign(std::span<const std::byte> transcript) const override {
+    return key_->sign(transcript);
+  }
+  bool verify(std::span<const std::byte>, const proof&) const override { return true; }
+
+ private:
+  shared_authenticator key_ = fresh_key();
+};
+
+/// Passes on to a real key, and counts the proofs that it accepts.
+class counting final : public ur::authenticator {
+ public:
+  explicit counting(shared_authenticator key) : key_(std::move(key)) {}
+
+  proof sign(std::span<const std::byte> transcript) const override {
+    return key_->sign(transcript);
+  }
+
+  bool verify(std::span<const std::byte> transcript, const proof& claim) const override {
+    const bool good = key_->verify(transcript, claim);
+    accepted += good ? 1 : 0;
+    return good;
+  }
+
+  mutable std::size_t accepted = 0;
+
+ private:
+  shared_authenticator key_;
+};
+
+/// The first two turns of each side of a handshake: its introduction, then its signed part.
+struct overheard {
+  std::array<std::string, 2> caller;
+  std::array<std::string, 2> listener;
+};
+
+ur::task<std::string> next_turn(ur::socket& from) {
+  std::string turn(1 << 16, '\0');
+  const std::size_t length = co_await from.recv_some(turn);
+  turn.resize(length);
+  co_return turn;
+}
+
+/// Passes a handshake on until both sides have signed, and then cuts it off.
+ur::task<overheard> overhear(ur::context& ctx, ur::acceptor& door, std::string address) {
+  ur::socket caller = co_await door.accept();
+  ur::socket listener = co_await ur::socket::connect(ctx, address);
+  overheard heard;
+  for (std::size_t turn = 0; turn < 2; ++turn) {
+    heard.caller[turn] = co_await next_turn(caller);
+    co_await listener.send(heard.caller[turn]);
+    heard.listener[turn] = co_await next_turn(listener);
+    if (turn == 0) co_await caller.send(heard.listener[turn]);
+  }
+  co_return heard;
+}
+
+ur::task<> replay_to_a_caller(ur::acceptor& door, const overheard& heard) {
+  ur::socket caller = co_await door.accept();
+  for (const std::string& turn : heard.listener) {
+    co_await next_turn(caller);
+    co_await caller.send(turn);
+  }
+}
+
+}  // namespace
+
+ASYNC_TEST("peers with the same key connect, on every lane") {
+  const shared_authenticator key = fresh_key();
+  const auto calling = std::make_shared<counting>(key);
+  const auto listening = std::make_shared<counting>(key);
+  const ur::channel_options options = keyed(listening);
+  ur::listener listener = ur::listen(ctx, "127.0.0.1:0,127.0.0.2:0,127.0.0.3:0", options);
+  const std::size_t lanes = co_await lanes_of_a_visit(ctx, listener, listener.addresses(), calling);
+  CHECK(lanes == 3);
+  // One more for the connection that opens the channel.
+  CHECK(calling->accepted > lanes);
+  CHECK(listening->accepted > lanes);
+}
+
+ASYNC_TEST("a caller with another key is refused") {
+  co_await refuses_then_serves(ctx, fresh_key(), fresh_key());
+}
+
+ASYNC_TEST("a caller with no key is refused") {
+  co_await refuses_then_serves(ctx, fresh_key(), nullptr);
+}
+
+ASYNC_TEST("a caller with a key refuses a listener with none") {
+  co_await refuses_then_serves(ctx, nullptr, fresh_key());
+}
+
+ASYNC_TEST("a listener checks the caller's key, even if the caller checks nothing") {
+  co_await refuses_then_serves(ctx, fresh_key(), std::make_shared<credulous>());
+}
+
+ASYNC_TEST("a caller checks the listener's key, even if the listener checks nothing") {
+  const ur::channel_options listening = keyed(std::make_shared<credulous>());
+  const ur::channel_options calling = keyed(fresh_key());
+  ur::listener listener = ur::listen(ctx, "127.0.0.1:0", listening);
+  co_await test::fails(ur::connect(ctx, listener.addresses().front(), calling),
+                       ur::errc::authentication_failed);
+}
+
+ASYNC_TEST("a recorded handshake is refused when it is replayed to either side") {
+  ur::channel_options options = keyed(fresh_key());
+  options.id = "the real one";
+  ur::listener listener = ur::listen(ctx, "127.0.0.1:0", options);
+  const std::string address = listener.addresses().front();
+  ur::acceptor door(ctx, "127.0.0.1:0");
+  const auto both = co_await ur::when_all(overhear(ctx, door, address),
+                                          ur::attempt(ur::connect(ctx, door.address(), options)));
+  const overheard& heard = std::get<0>(both);
+  REQUIRE(heard.listener[1].find("the real one") != std::string::npos);
+
+  ur::socket replayer = co_await ur::socket::connect(ctx, address);
+  std::string answer;
+  for (const std::string& turn : heard.caller) {
+    co_await replayer.send(turn);
+    answer = co_await next_turn(replayer);
+  }
+  CHECK(answer.find("the keys differ") != std::string::npos);
+  CHECK(answer.find("the real one") == std::string::npos);
+
+  co_await ur::when_all(
+      replay_to_a_caller(door, heard),
+      test::fails(ur::connect(ctx, door.address(), options), ur::errc::authentication_failed));
+}
