@@ -26,6 +26,8 @@ inline CLI::Validator parsed_by(std::uint64_t (*parse)(std::string_view)) {
   return {rewrite, ""};
 }
 
+void add_bench_command(CLI::App& app);
+void add_keygen_command(CLI::App& app);
 void add_run_command(CLI::App& app);
 void add_doctor_command(CLI::App& app);
 

@@ -25,6 +25,8 @@ int run_command(int argc, char** argv) {
   app.require_subcommand(0, 1);
 
   // The subcommands, in the order that --help lists them.
+  cli::add_bench_command(app);
+  cli::add_keygen_command(app);
   cli::add_run_command(app);
   cli::add_doctor_command(app);
 

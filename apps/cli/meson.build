@@ -1,5 +1,7 @@
 tool_sources = files(
   'main.cpp',
+  'bench.cpp',
+  'keygen.cpp',
   'run.cpp',
   'doctor.cpp',
   'doctor/rdma.cpp',

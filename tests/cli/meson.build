@@ -1,5 +1,15 @@
+tool_helpers = executable(
+  'helpers',
+  'helpers_test.cpp',
+  include_directories: '../../apps/cli',
+  dependencies: test_support,
+)
+test('tool helpers', tool_helpers)
+
 foreach name : [
   'test_main',
+  'test_bench',
+  'test_keygen',
   'test_run',
   'test_doctor',
 ]
