@@ -1,5 +1,15 @@
 # bench/run builds each of these when a row first needs it.
 
+executable(
+  'workloads',
+  'programs/workloads/main.cpp',
+  'programs/workloads/cost.cpp',
+  'programs/workloads/soak.cpp',
+  'programs/workloads/stream.cpp',
+  include_directories: '../apps/cli',
+  dependencies: usbrdma_dep,
+)
+
 zeromq_dep = dependency('libzmq', required: false)
 if zeromq_dep.found()
   executable('zeromq_rate', 'peers/zeromq_rate.cpp', dependencies: zeromq_dep)

@@ -1,6 +1,6 @@
 """What a channel costs in memory and CPU, and how its cost grows."""
 
-from harness import Measure, Row, Target, Trial, ours
+from harness import Failed, Measure, Row, Target, Trial, ours
 
 EQUAL = ["2gbit"] * 4
 
@@ -16,6 +16,8 @@ def memory(size: int) -> Measure:
 
 def idle(trial: Trial) -> dict[str, float]:
     reports = [side.json(trial.seconds + 60) for side in ours.workload(trial, "idle", trial.seconds)]
+    if any(report["lanes"] != len(trial.bed.rates) for report in reports):
+        raise Failed(f"the channel does not have a lane for each cable: {reports}")
     return {"% of a core": 100 * max(report["cpu_seconds"] for report in reports) / trial.seconds}
 
 

@@ -1,7 +1,7 @@
 """Ten minutes of two-way traffic while cables are pulled, muted and plugged at random.
 
 Both sides check every byte and the order of every message, and fail if anything is lost or repeated.
-USBRDMA_SEED repeats a run's traffic and its sequence of faults.
+USBRDMA_TEST_SEED repeats a run's traffic and its sequence of faults.
 """
 
 import os
@@ -14,8 +14,8 @@ CABLES = ["2gbit", "2gbit", "1gbit", "500mbit"]
 
 
 def soak(trial: Trial) -> dict[str, float]:
-    seed = int(os.environ.get("USBRDMA_SEED", random.randrange(1 << 31)))
-    print(f"soak: USBRDMA_SEED={seed}", flush=True)
+    seed = int(os.environ.get("USBRDMA_TEST_SEED", random.randrange(1 << 31)))
+    print(f"soak: USBRDMA_TEST_SEED={seed}", flush=True)
     choose, bed = random.Random(seed), trial.bed
     sides = ours.workload(trial, "soak", trial.seconds, [seed])
     time.sleep(1)
