@@ -55,20 +55,20 @@ class doorway {
 
 /// Bounds the connections that have yet to say who they are. When it is full, one that has dawdled
 /// makes way, so that idle connections cannot keep a good one out.
-class waiting_room : immovable {
+class lobby : immovable {
  public:
   static constexpr std::size_t capacity = 128;
 
   class seat : immovable {
    public:
-    seat(waiting_room& room, shared_socket socket)
+    seat(lobby& room, shared_socket socket)
         : room_(&room),
           entry_(room.guests_.insert(room.guests_.end(), {std::move(socket), clock::now()})) {}
 
     ~seat() { room_->guests_.erase(entry_); }
 
    private:
-    waiting_room* room_;
+    lobby* room_;
     std::list<std::pair<shared_socket, time_point>>::iterator entry_;
   };
 

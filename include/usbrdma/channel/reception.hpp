@@ -144,7 +144,7 @@ class reception : public std::enable_shared_from_this<reception>, immovable {
   task<> converse(handshake& greeting, bool takes_channels, std::string& caller) {
     const shared_socket& socket = greeting.talk().socket();
     caller = remote_address_of(socket->get("accept")).text();
-    std::optional<waiting_room::seat> seat(std::in_place, room_, socket);
+    std::optional<lobby::seat> seat(std::in_place, room_, socket);
     record_reader request = co_await with_timeout(greeting.hear(), greeting_limit);
     seat.reset();
     const auto what = request.get<purpose>("purpose", purpose::keeper);
@@ -275,7 +275,7 @@ class reception : public std::enable_shared_from_this<reception>, immovable {
   doorway spare_;
   std::shared_ptr<cancel_source> stop_ = loop_->make_background_stop();
   std::weak_ptr<reception> owner_;
-  waiting_room room_;
+  lobby room_;
   std::size_t opening_ = 0;
   std::size_t joining_ = 0;
   std::map<std::uint64_t, std::shared_ptr<connection>> channels_;
