@@ -10,7 +10,7 @@
 #include <string>
 
 #include <usbrdma/core/mpmc_queue.hpp>
-#include <usbrdma/io/waiting_room.hpp>
+#include <usbrdma/io/queue_lobby.hpp>
 
 #include <relacy/relacy.hpp>
 

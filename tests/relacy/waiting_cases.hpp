@@ -7,10 +7,10 @@
 namespace model {
 
 using usbrdma::detail::wait_state;
-using room = usbrdma::detail::waiting_room<item, sync>;
+using lobby = usbrdma::detail::queue_lobby<item, sync>;
 
 /// Makes the calls that an awaiter or a blocking call of task_queue makes.
-struct sleeper final : room::waiter {
+struct sleeper final : lobby::waiter {
   rl::mutex mutex;
   rl::condition_variable bell;
   int wake_ups = 0;
@@ -22,7 +22,7 @@ struct sleeper final : room::waiter {
     mutex.unlock(RL_INFO);
   }
 
-  wait_state wait(room& place) {
+  wait_state wait(lobby& place) {
     if (!place.enter(*this)) return state;
     mutex.lock(RL_INFO);
     while (wake_ups == 0) bell.wait(mutex, RL_INFO);
@@ -33,8 +33,8 @@ struct sleeper final : room::waiter {
 
 struct waiting_case {
   shadow_memory shadow;
-  std::unique_ptr<room> storage = std::make_unique<room>(1);  // Relacy does not over-align.
-  room& place = *storage;
+  std::unique_ptr<lobby> storage = std::make_unique<lobby>(1);  // Relacy does not over-align.
+  lobby& place = *storage;
   ledger books;
 
   void push(int number, std::size_t level = 1) {

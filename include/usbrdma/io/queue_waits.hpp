@@ -1,6 +1,6 @@
 #pragma once
 
-// The two ways to wait in a waiting_room: as a coroutine, and as a thread.
+// The two ways to wait in a queue_lobby: as a coroutine, and as a thread.
 
 #include <condition_variable>
 #include <mutex>
@@ -9,7 +9,7 @@
 
 #include <usbrdma/core/time.hpp>
 #include <usbrdma/core/waiter.hpp>
-#include <usbrdma/io/waiting_room.hpp>
+#include <usbrdma/io/queue_lobby.hpp>
 
 namespace usbrdma::detail {
 
@@ -31,7 +31,7 @@ inline bool time_to_share_the_loop() noexcept {
 template <class T>
 class queue_awaiter : public waiter {
  protected:
-  explicit queue_awaiter(waiting_room<T>& room) noexcept : room_(&room), place_(*this) {}
+  explicit queue_awaiter(queue_lobby<T>& lobby) noexcept : lobby_(&lobby), place_(*this) {}
   ~queue_awaiter() = default;
 
   queue_waiter<T>& place() noexcept { return place_; }
@@ -53,14 +53,14 @@ class queue_awaiter : public waiter {
   };
 
   void start() final {
-    if (!room_->walk_through(place_) && room_->enter(place_)) return;
+    if (!lobby_->walk_through(place_) && lobby_->enter(place_)) return;
     if (time_to_share_the_loop()) return place_.wake();
     finish();
   }
 
-  void on_cancel() noexcept final { room_->cancel(place_); }
+  void on_cancel() noexcept final { lobby_->cancel(place_); }
 
-  waiting_room<T>* room_;
+  queue_lobby<T>* lobby_;
   place_in_line place_;
 };
 
@@ -93,12 +93,12 @@ template <class T>
 class push_awaiter final : public queue_awaiter<T> {
  public:
   struct request {
-    waiting_room<T>* room;
+    queue_lobby<T>* lobby;
     offered_item<T> item;
     std::size_t level;
   };
 
-  explicit push_awaiter(request what) : queue_awaiter<T>(*what.room), item_(std::move(what.item)) {
+  explicit push_awaiter(request what) : queue_awaiter<T>(*what.lobby), item_(std::move(what.item)) {
     this->place().source = std::addressof(item_.get());
     this->place().level = what.level;
   }
@@ -114,9 +114,9 @@ class push_awaiter final : public queue_awaiter<T> {
 template <class T>
 class pop_awaiter final : public queue_awaiter<T> {
  public:
-  using request = waiting_room<T>*;
+  using request = queue_lobby<T>*;
 
-  explicit pop_awaiter(request room) : queue_awaiter<T>(*room) { this->place().target = &item_; }
+  explicit pop_awaiter(request lobby) : queue_awaiter<T>(*lobby) { this->place().target = &item_; }
 
   std::optional<T> await_resume() {
     if (!this->succeeded(queue_pop_step)) return std::nullopt;
@@ -131,12 +131,12 @@ template <class T>
 class blocked_thread final : public queue_waiter<T> {
  public:
   /// False if the queue is closed. Throws `errc::cancelled` and `errc::timed_out`.
-  bool wait(waiting_room<T>& room, const std::stop_token& stop, std::optional<duration> limit) {
+  bool wait(queue_lobby<T>& lobby, const std::stop_token& stop, std::optional<duration> limit) {
     const char* step = this->source ? queue_push_step : queue_pop_step;
     if (stop.stop_requested()) throw cancellation(step);
-    if (!room.walk_through(*this)) {
-      const std::stop_callback on_stop(stop, [&] { room.cancel(*this); });
-      if (room.enter(*this) && !sleep(limit)) room.cancel(*this);
+    if (!lobby.walk_through(*this)) {
+      const std::stop_callback on_stop(stop, [&] { lobby.cancel(*this); });
+      if (lobby.enter(*this) && !sleep(limit)) lobby.cancel(*this);
     }
     if (this->state != wait_state::cancelled) return this->state == wait_state::done;
     if (stop.stop_requested()) throw cancellation(step);

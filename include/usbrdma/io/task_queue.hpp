@@ -38,10 +38,10 @@ class task_queue : detail::immovable {
 
   /// Holds `capacity` items of each priority, so bulk work never keeps urgent work out.
   /// Throws `errc::invalid_argument` unless that is 1 to 2^30.
-  explicit task_queue(std::size_t capacity) : room_(std::make_unique<room>(capacity)) {}
+  explicit task_queue(std::size_t capacity) : lobby_(std::make_unique<lobby>(capacity)) {}
 
   ~task_queue() {
-    if (!room_->deserted()) {
+    if (!lobby_->deserted()) {
       detail::panic("a task_queue was destroyed with a push or pop waiting. Close it and join.");
     }
   }
@@ -56,17 +56,17 @@ class task_queue : detail::immovable {
     static_assert(!at_risk || std::is_trivially_destructible_v<Item>,
                   "Give this item a name, and pass that to push (or to push_from, to move it): GCC "
                   "12 destroys a temporary aggregate or closure in an await expression twice.");
-    return push_operation({room_.get(), offer(std::forward<Item>(item)), level_of(rank)});
+    return push_operation({lobby_.get(), offer(std::forward<Item>(item)), level_of(rank)});
   }
 
   /// The same, and moves from `item` on success even if it could be copied.
   auto push_from(T& item, priority rank = priority::normal) {
     return push_operation(
-        {room_.get(), detail::offered_item<T>(std::addressof(item)), level_of(rank)});
+        {lobby_.get(), detail::offered_item<T>(std::addressof(item)), level_of(rank)});
   }
 
   /// Awaits the next item. Yields an empty optional once the queue is closed and drained.
-  auto pop() { return detail::operation<detail::pop_awaiter<T>>(room_.get()); }
+  auto pop() { return detail::operation<detail::pop_awaiter<T>>(lobby_.get()); }
 
   /// `push` for a plain thread. Throws `errc::cancelled` if `stop` is requested first.
   template <detail::pushable<T> Item = T>
@@ -99,7 +99,7 @@ class task_queue : detail::immovable {
   [[nodiscard]] bool try_push(Item&& item, priority rank = priority::normal) {
     const std::size_t level = level_of(rank);
     detail::offered_item<T> offered = offer(std::forward<Item>(item));
-    const detail::ring_status status = insist([&] { return room_->push(offered.get(), level); });
+    const detail::ring_status status = insist([&] { return lobby_->push(offered.get(), level); });
     if (status == detail::ring_status::closed) throw detail::closed_queue();
     return status == detail::ring_status::done;
   }
@@ -107,22 +107,22 @@ class task_queue : detail::immovable {
   /// Returns nothing instead of waiting for an item.
   [[nodiscard]] std::optional<T> try_pop() noexcept {
     std::optional<T> item;
-    insist([&] { return room_->pop(item); });
+    insist([&] { return lobby_->pop(item); });
     return item;
   }
 
   /// Fails every push from now on, those that wait included. What is in the queue can still be
   /// popped. Any thread may call it, any number of times.
-  void close() noexcept { room_->close(); }
+  void close() noexcept { lobby_->close(); }
 
-  bool closed() const noexcept { return room_->closed(); }
-  std::size_t capacity() const noexcept { return room_->capacity(); }
+  bool closed() const noexcept { return lobby_->closed(); }
+  std::size_t capacity() const noexcept { return lobby_->capacity(); }
 
   /// Items of all priorities. Exact while no other thread uses the queue.
-  std::size_t size() const noexcept { return room_->size(); }
+  std::size_t size() const noexcept { return lobby_->size(); }
 
  private:
-  using room = detail::waiting_room<T>;
+  using lobby = detail::queue_lobby<T>;
   using push_operation = detail::operation<detail::push_awaiter<T>>;
 
   template <class Item>
@@ -132,7 +132,7 @@ class task_queue : detail::immovable {
 
   static std::size_t level_of(priority rank) {
     const auto level = static_cast<std::size_t>(rank);
-    if (level >= room::levels) {
+    if (level >= lobby::levels) {
       throw error(errc::invalid_argument,
                   detail::concat(detail::queue_push_step, ": there is no priority ", level));
     }
@@ -152,7 +152,7 @@ class task_queue : detail::immovable {
     detail::blocked_thread<T> self;
     self.source = std::addressof(item.get());
     self.level = level_of(rank);
-    if (!self.wait(*room_, stop, limit)) throw detail::closed_queue();
+    if (!self.wait(*lobby_, stop, limit)) throw detail::closed_queue();
   }
 
   std::optional<T> pop_and_block(const std::stop_token& stop,
@@ -160,11 +160,11 @@ class task_queue : detail::immovable {
     std::optional<T> item;
     detail::blocked_thread<T> self;
     self.target = &item;
-    self.wait(*room_, stop, limit);
+    self.wait(*lobby_, stop, limit);
     return item;
   }
 
-  std::unique_ptr<room> room_;  // Over-aligned, which a coroutine's frame would not honour.
+  std::unique_ptr<lobby> lobby_;  // Over-aligned, which a coroutine's frame would not honour.
 };
 
 }  // namespace usbrdma

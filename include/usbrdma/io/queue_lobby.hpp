@@ -26,7 +26,7 @@ enum class wait_state : std::uint8_t { fresh, waiting, done, closed, cancelled }
 /// One push or pop that could not be done at once.
 template <class T>
 struct queue_waiter : list_node<queue_waiter<T>> {
-  /// Called once, on any thread, under the room's lock, unless `enter` returns false.
+  /// Called once, on any thread, under the lobby's lock, unless `enter` returns false.
   virtual void wake() noexcept = 0;
 
   T* source = nullptr;                 ///< Set for a push.
@@ -39,7 +39,7 @@ struct queue_waiter : list_node<queue_waiter<T>> {
 };
 
 template <queue_item T, class Sync = native_sync>
-class waiting_room {
+class queue_lobby {
  public:
   using waiter = queue_waiter<T>;
 
@@ -48,7 +48,7 @@ class waiting_room {
   /// How often a level's oldest item is passed over before it goes first.
   static constexpr unsigned patience = 8;
 
-  explicit waiting_room(std::size_t capacity)
+  explicit queue_lobby(std::size_t capacity)
       : rings_{ring_type(capacity), ring_type(capacity), ring_type(capacity)} {}
 
   std::size_t capacity() const noexcept { return rings_[0].capacity(); }
