@@ -48,6 +48,8 @@ verbs_tests = executable(
   'queue_pair_test.cpp',
   'transport_test.cpp',
   'lane_test.cpp',
+  'conformance_test.cpp',
+  'budget_test.cpp',
   dependencies: [test_support, verbs_model],
 )
 test('verbs on the model', verbs_tests, args: '--test-suite-exclude=soft-roce')

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <filesystem>
 #include <optional>
 #include <span>
 #include <string>
@@ -54,6 +55,41 @@ class rig {
     std::erase(pulled_, cable);
     if (model_) return model_->plug(cable);
     shell("guest-cable plug " + std::to_string(cable));
+  }
+
+  /// Makes the cable's devices go. They are still on their way out while anything has them open.
+  void remove(int cable) {
+    if (model_) return model_->remove(cable);
+    shell(ur::detail::concat("ip link delete l", cable, "a"));
+  }
+
+  bool is_gone(int cable) const {
+    if (model_) return model_->open_contexts(cable) == 0;
+    return !std::filesystem::exists("/sys/class/infiniband/" + device(cable, 0)) &&
+           !std::filesystem::exists("/sys/class/infiniband/" + device(cable, 1));
+  }
+
+  void restore(int cable) {
+    if (model_) return model_->plug(cable);
+    shell(ur::detail::concat(
+        "n=", cable,
+        " && ip link add l${n}a mtu 9000 type veth peer name l${n}b mtu 9000"
+        " && ip address add 10.77.$n.1/24 dev l${n}a && ip address add 10.77.$n.2/24 dev l${n}b"
+        " && guest-cable plug $n && rdma link add rxe$((2 * n)) type rxe netdev l${n}a"
+        " && rdma link add rxe$((2 * n + 1)) type rxe netdev l${n}b"));
+  }
+
+  bool is_model() const { return model_.has_value(); }
+
+  /// Whether this process holds nothing on any device.
+  bool is_unused() const {
+    if (model_) return model_->live() == model::live_objects{};
+    for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+      std::error_code closed;
+      if (read_symlink(entry, closed).string().find("infiniband") != std::string::npos)
+        return false;
+    }
+    return true;
   }
 
   /// The bytes that have crossed `cable`, both ways together.
@@ -135,7 +171,7 @@ class log_capture {
 #define GUEST_TEST(name) GUEST_TEST_AS(name, DOCTEST_ANONYMOUS(guest_test_))
 #define GUEST_TEST_AS(name, body)                                   \
   static ur::task<> body(ur::context& ctx, test::rig& cables);      \
-  TEST_CASE(name* doctest::test_suite("soft-roce")) {               \
+  TEST_CASE((name) * doctest::test_suite("soft-roce")) {            \
     test::rig cables;                                               \
     test::run([&](ur::context& ctx) { return body(ctx, cables); }); \
   }                                                                 \

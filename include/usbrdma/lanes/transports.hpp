@@ -4,6 +4,7 @@
 
 #include <usbrdma/lanes/shm_transport.hpp>
 #include <usbrdma/lanes/tcp_transport.hpp>
+#include <usbrdma/lanes/verbs_transport.hpp>
 
 namespace usbrdma::detail {
 
@@ -13,6 +14,7 @@ inline constexpr std::array lane_kinds{lane_kind::shm, lane_kind::verbs, lane_ki
 inline transport* transport_for(event_loop& loop, lane_kind kind) {
   if (kind == lane_kind::shm) return &loop.service<shm_transport>();
   if (kind == lane_kind::tcp) return &loop.service<tcp_transport>();
+  if (kind == lane_kind::verbs) return &loop.service<verbs_transport>();
   return nullptr;
 }
 

@@ -192,17 +192,18 @@ inline std::vector<pairing> pair_ports(std::span<const endpoint> local,
   };
   const bool no_choice = one_cable(here) && one_cable(there);
   std::vector<pairing> pairings;
+  std::vector<pairing> unlikely;
   for (const hint wanted : {hint::same_cable, hint::same_port, hint::none}) {
     for (offered_port& ours : here) {
       for (offered_port& theirs : there) {
         if (ours.rail != theirs.rail || hint_for(ours.offer, theirs.offer) != wanted) continue;
         const bool likely = (wanted != hint::none || no_choice) && !ours.taken && !theirs.taken;
         if (likely) ours.taken = theirs.taken = true;
-        pairings.push_back({*ours.place, *theirs.place, likely});
+        (likely ? pairings : unlikely).push_back({*ours.place, *theirs.place, likely});
       }
     }
   }
-  std::ranges::stable_partition(pairings, &pairing::likely);
+  pairings.insert(pairings.end(), unlikely.begin(), unlikely.end());
   return pairings;
 }
 

@@ -10,30 +10,17 @@
 namespace usbrdma::detail {
 
 /// Offers each usable RDMA port, which on USB4 is each rail, and opens one queue pair for it.
-class verbs_transport final : public transport, blocking_call {
+class verbs_transport final : public transport {
  public:
   explicit verbs_transport(event_loop& loop) : loop_(&loop) {}
 
-  /// Opening a card takes milliseconds. So while channels keep asking, they get the last answer and
-  /// the next is worked out off the loop.
+  /// Opening a card takes milliseconds, so channels that ask together share one answer.
   std::vector<endpoint> survey() override {
-    const duration age = clock::now() - surveyed_;
-    if (surveyed_ == time_point() || age > std::chrono::seconds(3)) {
-      adopt(take_stock());
-    } else if (age > std::chrono::milliseconds(200) && !refreshing_) {
-      if (stock_.devices == 0) {
-        adopt(take_stock());  // Not worth a thread.
-      } else {
-        loop_->offload(*this);
-        refreshing_ = true;
-      }
-    }
-    return stock_.endpoints;
+    if (clock::now() >= stale_from_) take_stock();
+    return endpoints_;
   }
 
-  std::string complaint() const override {
-    return stock_.complaint.empty() ? mismatch_ : stock_.complaint;
-  }
+  std::string complaint() const override { return problems_.empty() ? mismatch_ : problems_; }
 
   std::vector<pairing> pair(std::span<const endpoint> local,
                             std::span<const endpoint> remote) override {
@@ -56,32 +43,28 @@ class verbs_transport final : public transport, blocking_call {
   }
 
  private:
-  struct stock {
-    std::size_t devices = 0;
-    std::vector<endpoint> endpoints;
-    std::string complaint;
-  };
-
-  static stock take_stock() {
-    stock found;
-    for (const port_facts& port : survey_ports()) {
+  void take_stock() {
+    endpoints_.clear();
+    problems_.clear();
+    const std::vector<port_facts> ports = survey_ports();
+    for (const port_facts& port : ports) {
       const verbs::device_info& info = port.info;
-      ++found.devices;
       if (!info.problem.empty()) {
-        found.complaint +=
-            concat(found.complaint.empty() ? "" : "; ", info.name, ": ", info.problem);
+        problems_ += concat(problems_.empty() ? "" : "; ", info.name, ": ", info.problem);
         continue;
       }
       record_writer details;
       offer_of(port).write(details);
       // The netdev of a USB4 rail only lends it a GID, and may be any other wire.
-      found.endpoints.push_back({lane_kind::verbs, info.name, info.port,
-                                 info.usb4 ? port.usb4.interface : info.netdev, details.data()});
+      endpoints_.push_back({lane_kind::verbs, info.name, info.port,
+                            info.usb4 ? port.usb4.interface : info.netdev, details.data()});
     }
-    if (found.devices == 0) {
-      found.complaint = "libibverbs finds no RDMA device. `usbrdma doctor` may say why";
+    const std::vector<std::string> in_kernel = entries_starting("/sys/class/infiniband", "");
+    if (ports.empty() && !in_kernel.empty()) {
+      problems_ = concat("the kernel has ", in_kernel.front(), ", but libibverbs finds no device. ",
+                         "`usbrdma doctor` can say why");
     }
-    return found;
+    stale_from_ = clock::now() + std::chrono::milliseconds(100);
   }
 
   static std::string describe(std::span<const endpoint> places) {
@@ -95,18 +78,6 @@ class verbs_transport final : public transport, blocking_call {
       }
     }
     return text;
-  }
-
-  void adopt(stock found) noexcept {
-    stock_ = std::move(found);
-    surveyed_ = clock::now();
-  }
-
-  void perform() noexcept override { next_ = take_stock(); }
-
-  void run() noexcept override {
-    adopt(std::move(next_));
-    refreshing_ = false;
   }
 
   /// The rails of a cable share one open device, so a region is pinned once for all of them. It is
@@ -137,12 +108,10 @@ class verbs_transport final : public transport, blocking_call {
 
   event_loop* loop_;
   std::map<std::string, std::weak_ptr<verbs_domain>> domains_;
-  stock stock_;
-  time_point surveyed_;
+  std::vector<endpoint> endpoints_;
+  std::string problems_;
   std::string mismatch_;
-  /// The helper thread's, while `refreshing_`.
-  stock next_;
-  bool refreshing_ = false;
+  time_point stale_from_;
 };
 
 }  // namespace usbrdma::detail

@@ -64,7 +64,7 @@ inline std::vector<gid_entry> read_gid_table(ibv_context* opened, std::uint8_t p
     const auto index = static_cast<std::uint8_t>(row.gid_index);
     rows.push_back({value, gid_kind_of(value, row.gid_type), index, row.ndev_ifindex});
   }
-  std::ranges::stable_sort(rows, {}, &gid_entry::kind);
+  std::ranges::sort(rows, {}, [](const gid_entry& row) { return std::pair(row.kind, row.index); });
   return rows;
 }
 

@@ -160,8 +160,9 @@ inline std::vector<port_facts> survey_ports() {
       info.problem = std::string_view(failure.what()).substr(info.name.size() + 2);
     }
   }
-  std::ranges::stable_sort(ports, [](const port_facts& left, const port_facts& right) {
-    return ::strverscmp(left.info.name.c_str(), right.info.name.c_str()) < 0;
+  std::ranges::sort(ports, [](const port_facts& left, const port_facts& right) {
+    const int order = ::strverscmp(left.info.name.c_str(), right.info.name.c_str());
+    return order != 0 ? order < 0 : left.info.port < right.info.port;
   });
   return ports;
 }

@@ -180,7 +180,7 @@ void fabric::fail_completion(std::uint64_t nth) {
 void fabric::fail_setup_call(int host, std::uint64_t nth) {
   const std::scoped_lock lock(world_->mutex);
   world_->hosts[host].setup_calls_until_failure = nth;
-  world_->struck.reset();
+  if (nth != 0) world_->struck.reset();
 }
 
 std::optional<std::string> fabric::struck() const {

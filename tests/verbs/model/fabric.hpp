@@ -121,7 +121,7 @@ class fabric {
   void lose_frames(double share, std::uint64_t seed);
   /// The `nth` completion from now, counting from 1, reports an error and fails its queue pair.
   void fail_completion(std::uint64_t nth);
-  /// The `nth` set-up call from now on a device of `host` fails with EIO.
+  /// The `nth` set-up call from now on a device of `host` fails with EIO. Zero calls it off.
   void fail_setup_call(int host, std::uint64_t nth);
   /// What the last of those two faults struck, or nothing if its turn has not come.
   [[nodiscard]] std::optional<std::string> struck() const;

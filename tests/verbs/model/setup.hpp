@@ -35,8 +35,7 @@ int destroy_qp(world& all, ibv_qp* pair);
 
 /// Counts a set-up call on `end`, and says whether it is the one chosen to fail.
 inline bool strikes(world& all, const port& end, const char* call) {
-  std::uint64_t& left = all.hosts[end.plan.host].setup_calls_until_failure;
-  if (left == 0 || --left != 0) return false;
+  if (!count_down(all.hosts[end.plan.host].setup_calls_until_failure)) return false;
   all.struck = call;
   return true;
 }

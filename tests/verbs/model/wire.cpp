@@ -46,8 +46,8 @@ void notify(world& all, completion_queue& queue) {
 
 /// Queues a completion. Returns false if it was the one chosen to fail.
 bool complete(world& all, const queue_pair& pair, ibv_cq* destination, completion done) {
-  const bool chosen = done.entry.status == IBV_WC_SUCCESS && all.completions_until_failure != 0 &&
-                      --all.completions_until_failure == 0;
+  const bool chosen =
+      done.entry.status == IBV_WC_SUCCESS && count_down(all.completions_until_failure);
   if (chosen) {
     all.struck = "a completion";
     done.entry.status = IBV_WC_GENERAL_ERR;

@@ -194,6 +194,12 @@ struct world {
 /// The world of the living fabric, if there is one.
 world* active();
 
+/// True when `left` reaches zero, and never again.
+inline bool count_down(std::uint64_t& left) {
+  if (left == 0) return false;
+  return --left == 0;
+}
+
 ibv_gid parse_gid(const std::string& address);
 clock::duration ack_timeout(const queue_pair& pair);
 

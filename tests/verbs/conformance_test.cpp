@@ -1,0 +1,27 @@
+#include "support/conformance.hpp"
+
+#include "verbs/channels.hpp"
+
+namespace {
+
+void check_model_conforms(const model::cable_plan& plan) {
+  const model::fabric fabric(plan);
+  test::conformance::check_all(test::meeting_on(fabric), ur::lane_kind::verbs);
+}
+
+}  // namespace
+
+TEST_CASE("two USB4 rails conform") { check_model_conforms({.rails = 2}); }
+
+TEST_CASE("a USB4 rail without READ conforms") {
+  check_model_conforms({.offers = model::features::no_read});
+}
+
+TEST_CASE("a USB4 rail with SEND alone conforms") {
+  check_model_conforms({.offers = model::features::send_only});
+}
+
+TEST_CASE("two soft-RoCE cables conform" * doctest::test_suite("soft-roce")) {
+  const test::rig cables;
+  test::conformance::check_all(test::meeting_on(cables), ur::lane_kind::verbs, 150'001);
+}
