@@ -37,7 +37,8 @@ channel in_space(const channel& original, std::uint32_t space);
 /// its buffer any more. A mistake in one fails only that one. Once the channel itself has failed,
 /// all that remains is to receive the small messages that had arrived.
 ///
-/// Destroying it without `close` is a `reset`.
+/// Destroying it without `close` is a `reset`. An operation must be awaited while its channel
+/// lives.
 class channel {
  public:
   channel(channel&&) noexcept = default;
@@ -48,7 +49,8 @@ class channel {
   /// as soon as a lane has taken it. A larger message, or any while the peer is far behind, waits
   /// for a matching receive.
   ///
-  /// If it is cancelled, the message arrives whole or never.
+  /// If it is cancelled, the message arrives whole or never. A receive that had begun to take it
+  /// in goes on to the next message that is free, which may be behind a later receive's.
   template <detail::readable_buffer R>
   auto send(R&& data, tag label = {}, priority urgency = priority::normal) {
     const detail::bytes memory = detail::unconst(std::as_bytes(detail::span_of(data)));

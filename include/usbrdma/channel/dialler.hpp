@@ -44,14 +44,12 @@ class dialler : public std::enable_shared_from_this<dialler>, immovable {
 
   /// Waits until the first lanes are in. Throws if none may carry data.
   task<> settle() {
-    const auto pending = [this](bool unlikely_too) {
-      return std::any_of(routes_.begin(), routes_.end(), [&](const route& each) {
-        return !each.tried && (each.ends.likely || unlikely_too);
-      });
+    const time_point start = clock::now();
+    const auto worth_a_wait = [&](const route& each) {
+      const duration patience = each.ends.likely ? likely_wait : unlikely_wait;
+      return !each.tried && (clock::now() - start < patience || !channel_->lanes().any_carries());
     };
-    const time_point patience = clock::now() + unlikely_wait;
-    while (!channel_->has_ended() &&
-           pending(clock::now() < patience || !channel_->lanes().any_carries())) {
+    while (!channel_->has_ended() && std::any_of(routes_.begin(), routes_.end(), worth_a_wait)) {
       co_await when_any(channel_->changed().wait("looking for lanes"), sleep(unlikely_wait));
     }
     if (!channel_->lanes().any_carries()) throw error(errc::no_lane, explain_no_lane());
@@ -61,6 +59,7 @@ class dialler : public std::enable_shared_from_this<dialler>, immovable {
  private:
   static constexpr std::size_t max_routes = 192;
   static constexpr duration head_start = std::chrono::milliseconds(30);
+  static constexpr duration likely_wait = std::chrono::seconds(3);
   static constexpr duration unlikely_wait = std::chrono::milliseconds(150);
   static constexpr duration shortest_pause = std::chrono::milliseconds(10);
   /// A lane that lived at least this long is redialled without a pause.

@@ -90,6 +90,12 @@ class keeper_line final : keeper::duty, readiness_listener {
     // TCP backs off for ever longer on a dead cable. Better to give up, and be dialled anew.
     const auto limit = std::chrono::ceil<std::chrono::milliseconds>(16 * period);
     set_option(owned_.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(limit.count()));
+    // An end that has nothing to say must learn of that too.
+    const auto seconds =
+        static_cast<int>(std::chrono::ceil<std::chrono::seconds>(limit / 4).count());
+    set_option(owned_.get(), IPPROTO_TCP, TCP_KEEPIDLE, seconds);
+    set_option(owned_.get(), IPPROTO_TCP, TCP_KEEPINTVL, seconds);
+    set_option(owned_.get(), SOL_SOCKET, SO_KEEPALIVE, 1);
     set_abortive(owned_.get(), false);
     socket = owned_.get();
     heartbeat = period;

@@ -90,7 +90,15 @@ inline task<shared_socket> connect_socket(event_loop& loop, descriptor opened, s
   co_return socket;
 }
 
+/// Lets a stop request and the rest of the loop in, now and then, on a socket that is always ready.
+inline bool must_yield(const environment& env) noexcept {
+  static constinit thread_local unsigned calls = 0;
+  return env.stop->cancelled() || ++calls % 64 == 0;
+}
+
 inline task<shared_socket> accept_socket(shared_socket listening) {
+  const environment* env = co_await this_environment{};
+  if (must_yield(*env)) co_await sleep({});
   for (;;) {
     descriptor socket(
         ::accept4(listening->get("accept"), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
@@ -104,12 +112,6 @@ inline task<shared_socket> accept_socket(shared_socket listening) {
     // Any other error belongs to one connection that is gone already.
     co_await listening->ready(direction::in, "accept");
   }
-}
-
-/// Lets a stop request and the rest of the loop in, now and then, on a socket that is always ready.
-inline bool must_yield(const environment& env) noexcept {
-  static constinit thread_local unsigned calls = 0;
-  return env.stop->cancelled() || ++calls % 64 == 0;
 }
 
 /// Yields zero at the end of the stream.

@@ -262,7 +262,8 @@ class engine final : link_events, link_set_events, immovable {
       below_.requests.complete(entry, success);
     }
     const bool nobody_there = liveness_.has_exited() && !below_.links.any_open();
-    if (state_ == state::closing && below_.stream.drained()) {
+    // Also when the peer closed at the same time: neither would hang up first.
+    if (state_ != state::ended && closed_here_ && below_.stream.drained()) {
       end(errc::closed, "it was closed");
     } else if (state_ == state::peer_closed &&
                (liveness_.has_exited() || !below_.links.any_open())) {
