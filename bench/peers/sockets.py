@@ -8,14 +8,14 @@ PORT = 5201
 
 
 def limit(trial: Trial) -> dict[str, float]:
-    """One independent iperf3 flow on each cable, all at the same time."""
+    """One independent iperf3 flow on each cable, all at the same time, after a second of warm-up."""
     iperf, bed = trial.need("iperf3"), trial.bed
     cables = range(len(bed.counters()))
     for cable in cables:
         bed.serve(1, PORT + cable, iperf, "--server", "--one-off", "--port", PORT + cable)
     flows = [
         bed.start(0, iperf, "--client", bed.address(1, cable), "--port", PORT + cable,
-                  "--time", max(1, round(trial.seconds)), "--json")
+                  "--omit", 1, "--time", max(1, round(trial.seconds)), "--json")
         for cable in cables
     ]
     totals = [flow.json(trial.seconds + 30)["end"]["sum_received"] for flow in flows]
