@@ -31,12 +31,13 @@ def bulk(operation: str, *options: object) -> Measure:
 
 
 def workload(
-    trial: Trial, name: str, seconds: float, numbers: Sequence[int] = ()
+    trial: Trial, name: str, seconds: float, numbers: Sequence[int] = (), pin: bool = False
 ) -> tuple[Process, Process]:
     """Starts both sides of a workload in programs/, and returns the caller and the listener."""
     bed, program = trial.bed, trial.program("workloads")
-    listener = bed.serve(1, PORT, program, name, "listen", f"0.0.0.0:{PORT}", seconds, *numbers)
-    caller = bed.start(0, program, name, "call", f"{bed.address(1)}:{PORT}", seconds, *numbers)
+    rest = [seconds, *numbers]
+    listener = bed.serve(1, PORT, program, name, "listen", f"0.0.0.0:{PORT}", *rest, pin=pin)
+    caller = bed.start(0, program, name, "call", f"{bed.address(1)}:{PORT}", *rest, pin=pin)
     return caller, listener
 
 

@@ -23,7 +23,7 @@ def idle(trial: Trial) -> dict[str, float]:
 
 def round_trip(channels: int, posted: int) -> Measure:
     def measure(trial: Trial) -> dict[str, float]:
-        caller, listener = ours.workload(trial, "crowd", trial.seconds, [channels, posted])
+        caller, listener = ours.workload(trial, "crowd", trial.seconds, [channels, posted], pin=True)
         report = caller.json(trial.seconds + 300)
         listener.wait()
         trial.bed.check_counters(report["round_trips"] * 128)

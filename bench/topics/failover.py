@@ -99,7 +99,7 @@ def beside_busy_cores(trial: Trial) -> dict[str, float]:
         trial.bed.start(0, "sh", "-c", "while :; do :; done")
     report = ours.tool_bench(trial)
     return {
-        "lanes failed": sum(lane["recoveries"] for lane in report["lanes"]),
+        "lanes failed": sum(lane["recoveries"] + (lane["state"] != "up") for lane in report["lanes"]),
         "Gb/s": report["bits_per_second"] / 1e9,
     }
 
