@@ -1,3 +1,12 @@
-channel_tests = executable('channel', 'tcp_conformance_test.cpp', dependencies: test_support)
+channel_tests = executable(
+  'channel',
+  'allocations.cpp',
+  'cable_test.cpp',
+  'channel_test.cpp',
+  'connect_test.cpp',
+  'peer_test.cpp',
+  'tcp_conformance_test.cpp',
+  dependencies: test_support,
+)
 test('channel', channel_tests)
 test('channel on epoll', channel_tests, env: {'USBRDMA_BACKEND': 'epoll'})
