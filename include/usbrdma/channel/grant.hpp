@@ -41,7 +41,7 @@ class grant_state final : block_user {
     if (linked()) block_->users.erase(*this);
     if (const std::shared_ptr<connection> channel = std::exchange(channel_, {}).lock())
       channel->protocol().evict(id_);
-    access_ = {};
+    access_.reset();
   }
 
   std::weak_ptr<connection> channel_;

@@ -79,14 +79,24 @@ class channel_awaiter : public waiter, protected request {
   }
 
  protected:
-  void start() final {
+  // The engine cannot undo half a submission, so nothing may unwind through one.
+  void start() noexcept final {
     if (what >= kind::revoke) channel_->loop().refresh_now();
-    access_ =
-        sync_for_cpu(*channel_->loop().memory(), buffer, what == kind::recv || what == kind::read);
+    if (channel_->loop().memory()->has_dma_bufs() && !claim_for_cpu()) return finish();
     channel_->protocol().submit(*this);
   }
 
  private:
+  [[gnu::noinline]] bool claim_for_cpu() noexcept {
+    try {
+      const bool writes = what == kind::recv || what == kind::read;
+      access_ = sync_for_cpu(*channel_->loop().memory(), buffer, writes);
+    } catch (const error& refusal) {
+      failure_ = std::make_unique<error>(refusal);
+    }
+    return !failure_;
+  }
+
   void on_cancel() noexcept final {
     channel_->loop().refresh_now();
     channel_->protocol().cancel(*this);
@@ -95,7 +105,7 @@ class channel_awaiter : public waiter, protected request {
   // The error is put into words now, because the channel may be gone when the coroutine resumes.
   void on_complete() noexcept final {
     if (outcome != success) failure_ = std::make_unique<error>(explain(*this, *channel_));
-    access_ = {};
+    access_.reset();
     finish();
   }
 

@@ -112,8 +112,9 @@ class shm_reader : shm_cursor {
 
   /// The next header, unchecked. Its kind is `none` while there is no record.
   shm_header peek() const noexcept {
-    // Most messages spill into a second line. This has both arrive together.
+    // A small message with its headers takes up to three lines. This has them arrive together.
     __builtin_prefetch(&word_at(start_ + shm_pipe::cell));
+    __builtin_prefetch(&word_at(start_ + 2 * shm_pipe::cell));
     return std::bit_cast<shm_header>(shm_word(word_at(start_)).load());
   }
 

@@ -57,7 +57,9 @@ class memory_registry : immovable {
   /// The registration that covers `memory`, made on first use. Null if it must be staged.
   const registration* registration_for(const_bytes memory, memory_domain& domain);
 
-  /// The dma-buf that `memory` lies in, or null. It costs one load while there are none.
+  bool has_dma_bufs() const noexcept { return dma_buf_count_.load(std::memory_order_relaxed) != 0; }
+
+  /// The dma-buf that `memory` lies in, or null.
   std::shared_ptr<const dma_buf> dma_buf_at(const_bytes memory);
 
   /// Deregisters every block from `domain`.
@@ -154,7 +156,6 @@ inline const registration* memory_registry::registration_for(const_bytes memory,
 }
 
 inline std::shared_ptr<const dma_buf> memory_registry::dma_buf_at(const_bytes memory) {
-  if (dma_buf_count_.load(std::memory_order_relaxed) == 0) return nullptr;
   const std::lock_guard lock(mutex_);
   const memory_block* block = find_locked(memory);
   return block != nullptr ? block->imported_ : nullptr;

@@ -88,19 +88,17 @@ class [[nodiscard]] cpu_access {
   cpu_access(cpu_access&&) noexcept = default;
 
   cpu_access& operator=(cpu_access&& other) noexcept {
-    cpu_access old(std::move(other));
-    std::swap(buffer_, old.buffer_);
-    std::swap(writes_, old.writes_);
+    reset();
+    buffer_ = std::move(other.buffer_);
+    writes_ = other.writes_;
     return *this;
   }
 
-  ~cpu_access() {
-    if (!buffer_) return;
-    if (const int number = buffer_->synchronize(DMA_BUF_SYNC_END, writes_)) {
-      detail::log(
-          log_level::error,
-          detail::system_failure(number, "cannot hand a dma-buf back to its device").what());
-    }
+  ~cpu_access() { reset(); }
+
+  /// Hands the buffer back to its device now.
+  void reset() noexcept {
+    if (buffer_) end();
   }
 
  private:
@@ -111,6 +109,14 @@ class [[nodiscard]] cpu_access {
     if (!buffer_) return;
     if (const int number = buffer_->synchronize(DMA_BUF_SYNC_START, writes_)) {
       throw detail::system_failure(number, "cannot make a dma-buf ready for the CPU");
+    }
+  }
+
+  [[gnu::cold]] void end() noexcept {
+    if (const int number = std::exchange(buffer_, {})->synchronize(DMA_BUF_SYNC_END, writes_)) {
+      detail::log(
+          log_level::error,
+          detail::system_failure(number, "cannot hand a dma-buf back to its device").what());
     }
   }
 

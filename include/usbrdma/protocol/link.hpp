@@ -237,7 +237,6 @@ class link final : lane_sink, immovable {
   }
 
   void write_some() {
-    std::array<const_bytes, max_parts> parts;
     std::size_t count = 0;
     std::size_t offered = 0;
     std::size_t skip = partly_;
@@ -247,11 +246,11 @@ class link final : lane_sink, immovable {
         const std::size_t skipped = std::min(skip, part.size());
         skip -= skipped;
         if (skipped == part.size()) continue;
-        parts[count++] = part.subspan(skipped);
+        parts_[count++] = part.subspan(skipped);
         offered += part.size() - skipped;
       }
     }
-    const std::size_t taken = lane_->send(std::span(parts).first(count));
+    const std::size_t taken = lane_->send(std::span(parts_).first(count));
     unflushed_ = true;
     blocked_ = taken < offered;
     partly_ += taken;
@@ -417,6 +416,7 @@ class link final : lane_sink, immovable {
   std::size_t on_device_ = 0;
   bool blocked_ = false;
   bool unflushed_ = false;
+  std::array<const_bytes, max_parts> parts_;  // A local would be cleared on every call.
 
   packet_header header_;
   std::size_t header_fill_ = 0;
