@@ -29,3 +29,5 @@ if queue_peers_found
     dependencies: [usbrdma_dep, tbb_dep],
   )
 endif
+
+executable('one_host', 'programs/one_host.cpp', dependencies: usbrdma_dep)
