@@ -1,0 +1,234 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include <usbrdma/core/when.hpp>
+#include <usbrdma/group/collectives.hpp>
+
+namespace usbrdma {
+
+class group;
+
+namespace detail {
+
+context& context_of(const group& ranks) noexcept;
+
+/// What a joined group shares with all that are split from it, on one rank.
+struct lineage {
+  /// A number that no other split of any rank has. Group N matches in the spaces 2N and 2N + 1.
+  std::uint32_t propose_number() {
+    constexpr std::uint32_t most = (std::uint32_t{1} << 31) / max_ranks - 1;
+    if (splits == most)
+      throw error(errc::limit_exceeded, concat("split: at most ", most, " calls"));
+    return (++splits * max_ranks) + static_cast<std::uint32_t>(rank);
+  }
+
+  context* owner = nullptr;
+  int rank = 0;
+  std::uint32_t splits = 0;
+};
+
+template <class In, class Out>
+concept input_for = readable_buffer<In> && buffer_of<In, element_of<Out>>;
+
+template <class R>
+concept reducible_buffer = writable_buffer<R> && reducible<element_of<R>>;
+
+}  // namespace detail
+
+/// The ranks of a job, with a channel between every two that a link joins. It comes from `join`.
+///
+/// All ranks call the same collectives in the same order. Those that one rank starts together run
+/// one after another. If ranks disagree on the collective, its operation, root, element type or
+/// count, it throws `errc::collective_mismatch` on each, changes no buffer, and does no other harm.
+///
+/// A rank that is lost (`errc::peer_lost`) or has left (`errc::closed`), a collective that passes
+/// its deadline (`errc::timed_out`) and one that is cancelled all fail the group: from then on
+/// every collective of every rank throws the same error, which names the rank. The contents of
+/// their outputs are unspecified. The channels to ranks that live go on working.
+class group {
+ public:
+  group(group&&) noexcept = default;
+
+  group& operator=(group&& other) noexcept {
+    group old(std::move(other));
+    std::swap(state_, old.state_);
+    std::swap(lineage_, old.lineage_);
+    std::swap(joined_, old.joined_);
+    return *this;
+  }
+
+  /// Without `close`, ranks that are still in their last collective may see this one as lost.
+  ~group() {
+    if (state_) members().leave();
+  }
+
+  int rank() const noexcept { return members().rank(); }
+  int size() const noexcept { return members().size(); }
+  const usbrdma::topology& topology() const noexcept { return members().map(); }
+
+  /// The channel to another rank. Its tags match apart from collectives and from other groups. It
+  /// stays the group's: do not close it.
+  ///
+  /// Throws `errc::no_lane`, with the reason, if no link joins the two ranks.
+  channel& peer(int other) const {
+    const link_info& link = topology().link(rank(), other);
+    if (std::optional<channel>& found = members().peers()[other]) return *found;
+    if (other == rank()) {
+      throw error(errc::invalid_argument, detail::concat("peer: ", other, " is this rank itself"));
+    }
+    if (members().left()) members().require_working();
+    throw error(errc::no_lane, detail::concat(members().title(rank()), " has no link to ",
+                                              members().title(other), ": ", link.problem));
+  }
+
+  /// Ends when every rank has called it.
+  task<> barrier() { return perform({}); }
+
+  /// Replaces `data` with the reduction over all ranks, element by element. All get the same bits.
+  template <detail::reducible_buffer R>
+  task<> all_reduce(R&& data, reduce operation) {
+    const std::span elements = detail::span_of(data);
+    return perform(call_of(detail::collective::all_reduce, elements, elements, operation));
+  }
+
+  /// Reduces `in`, which has one block for each rank, and puts this rank's block in `out`. `out`
+  /// may be that block of `in`.
+  template <class In, detail::reducible_buffer Out>
+    requires detail::input_for<In, Out>
+  task<> reduce_scatter(In&& in, Out&& out, reduce operation) {
+    return perform(call_of(detail::collective::reduce_scatter, detail::span_of(in),
+                           detail::span_of(out), operation));
+  }
+
+  /// Fills `out` with the `in` of every rank, in order. `in` may be this rank's block of `out`.
+  template <class In, detail::writable_buffer Out>
+    requires detail::input_for<In, Out>
+  task<> all_gather(In&& in, Out&& out) {
+    return perform(
+        call_of(detail::collective::all_gather, detail::span_of(in), detail::span_of(out)));
+  }
+
+  /// Copies the `data` of `root` into that of every other rank.
+  template <detail::writable_buffer R>
+  task<> broadcast(R&& data, int root) {
+    const std::span elements = detail::span_of(data);
+    detail::call request = call_of(detail::collective::broadcast, elements, elements);
+    request.what.root = root;
+    return perform(request);
+  }
+
+  /// Block J of the `in` of rank I becomes block I of the `out` of rank J. They must not overlap.
+  template <class In, detail::writable_buffer Out>
+    requires detail::input_for<In, Out>
+  task<> all_to_all(In&& in, Out&& out) {
+    return perform(
+        call_of(detail::collective::all_to_all, detail::span_of(in), detail::span_of(out)));
+  }
+
+  /// A collective that gives each rank a group of those that chose the same `color`, in their
+  /// present order. The new group shares this one's lanes, and fails by itself.
+  ///
+  /// Throws `errc::no_lane` on ranks whose new group is joined only through ranks outside it.
+  task<group> split(int color) { return split(state_, lineage_, color); }
+
+  /// Cancels what is pending, and delivers what has been sent. It does not wait for the other ranks
+  /// to close, nor fail if they are gone. Closing the joined group ends those split from it too.
+  task<> close() { return close(state_, joined_); }
+
+ private:
+  friend detail::internal;
+  friend context& detail::context_of(const group& ranks) noexcept;
+
+  using shared_state = std::shared_ptr<detail::collectives>;
+
+  /// `number` is zero for a joined group. `peers` are in its space.
+  group(std::shared_ptr<detail::lineage> family, std::uint32_t number, int rank,
+        usbrdma::topology map, detail::channel_table peers, detail::duration timeout)
+      : lineage_(std::move(family)), joined_(number == 0) {
+    context& owner = *lineage_->owner;
+    auto ranks = std::make_shared<detail::membership>(detail::loop_of(owner), rank, std::move(map),
+                                                      std::move(peers), (2 * number) + 1);
+    state_ = std::make_shared<detail::collectives>(owner, std::move(ranks), timeout);
+    members().start();
+  }
+
+  detail::membership& members() const noexcept {
+    detail::ensure(state_ != nullptr, "a group is not used after it has been moved from");
+    return state_->group();
+  }
+
+  template <class T, class... Operation>
+  static detail::call call_of(detail::collective kind, std::type_identity_t<std::span<const T>> in,
+                              std::span<T> out, Operation... operation) noexcept {
+    return detail::call::of(kind, in, out, operation...);
+  }
+
+  task<> perform(const detail::call& request) {
+    members();
+    return detail::collectives::perform(state_, request);
+  }
+
+  static task<group> split(shared_state parent, std::shared_ptr<detail::lineage> family,
+                           int color) {
+    struct choice {
+      std::int32_t color;
+      std::uint32_t number;
+    };
+    detail::membership& old = parent->group();
+    const choice own{color, family->propose_number()};
+    detail::per_rank<choice> choices(old.size());
+    const detail::call request =
+        call_of(detail::collective::split, std::span(&own, 1), std::span<choice>(choices));
+    co_await detail::collectives::perform(parent, request);
+    if (old.left()) throw detail::cancellation("split");
+
+    detail::per_rank<int> chosen;
+    detail::channel_table peers;
+    int rank = 0;
+    for (int other = 0; other < old.size(); ++other) {
+      if (choices[other].color != color) continue;
+      if (other == old.rank()) rank = chosen.ranks();
+      chosen.push_back(other);
+      peers.emplace_back();
+      if (std::optional<channel>& peer = old.peers()[other]) {
+        peers.back() = detail::in_space(*peer, 2 * choices[chosen[0]].number);
+      }
+    }
+    usbrdma::topology map = detail::survey::part(old.map(), chosen);
+    detail::survey::require_connected(map, detail::concat("split: in the group of color ", color));
+    co_return group(std::move(family), choices[chosen[0]].number, rank, std::move(map),
+                    std::move(peers), parent->timeout());
+  }
+
+  static task<> close(shared_state state, bool joined) {
+    detail::channel_table peers(state->group().size());
+    peers.swap(state->group().peers());
+    state->group().leave();
+    std::vector<task<>> endings;
+    for (std::optional<channel>& peer : peers) {
+      if (peer) endings.push_back(end(*peer, joined));
+    }
+    co_await when_all(std::move(endings));
+  }
+
+  static task<> end(channel& peer, bool joined) {
+    const detail::environment* env = co_await detail::this_environment{};
+    try {
+      if (joined) co_await peer.close();
+      if (!joined) co_await peer.flush();
+    } catch (const error&) {
+      if (env->stop->cancelled()) throw;
+    }
+  }
+
+  shared_state state_;
+  std::shared_ptr<detail::lineage> lineage_;
+  bool joined_;
+};
+
+inline context& detail::context_of(const group& ranks) noexcept { return *ranks.lineage_->owner; }
+
+}  // namespace usbrdma

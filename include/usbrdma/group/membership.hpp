@@ -1,0 +1,198 @@
+// A rank's channels to the others of its group, and how they all learn that the group has failed.
+//
+// Only a collective finds a fault, so a rank that ends after its last one disturbs nobody. The
+// finder tells its neighbours, and they tell theirs. Each passes the notice on before its own call
+// returns, so that a survivor that then exits is not taken for the cause.
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include <usbrdma/channel/channel.hpp>
+#include <usbrdma/core/result.hpp>
+#include <usbrdma/group/topology.hpp>
+#include <usbrdma/group/waiting.hpp>
+
+namespace usbrdma::detail {
+
+using channel_table = per_rank<std::optional<channel>>;
+
+/// What a message in a group's own space is for.
+enum class traffic : std::uint8_t { notice, opening, chunk };
+
+inline tag tag_for(traffic use, std::size_t index = 0) noexcept {
+  return tag{(std::uint64_t{index} << 8) | static_cast<std::uint64_t>(use)};
+}
+
+class membership : public std::enable_shared_from_this<membership>, immovable {
+ public:
+  /// `peers` are the user's handles. The group's own traffic matches in `space`.
+  membership(event_loop& loop, int rank, topology map, channel_table peers, std::uint32_t space)
+      : loop_(&loop),
+        rank_(rank),
+        map_(std::move(map)),
+        peers_(std::move(peers)),
+        links_(size()),
+        background_(loop.make_background_stop()) {
+    for (int other = 0; other < size(); ++other) {
+      if (std::optional<channel>& peer = peers_[other]) links_[other] = in_space(*peer, space);
+    }
+  }
+
+  void start() {
+    for (int other = 0; other < size(); ++other) {
+      if (links_[other]) loop_->spawn_background(listen(shared_from_this(), other), background_);
+    }
+  }
+
+  /// Cancels whatever is under way, and gives up the channels.
+  void leave() noexcept {
+    left_ = true;
+    if (running_ != nullptr) running_->cancel();
+    background_->cancel();
+    for (std::optional<channel>& link : links_) link.reset();
+    for (std::optional<channel>& peer : peers_) peer.reset();
+  }
+
+  int rank() const noexcept { return rank_; }
+  int size() const noexcept { return map_.size(); }
+  const topology& map() const noexcept { return map_; }
+  channel_table& peers() noexcept { return peers_; }
+  std::string title(int rank) const { return survey::title(map_, rank); }
+
+  bool left() const noexcept { return left_; }
+  bool working() const noexcept { return !failure_ && !left_; }
+
+  void require_working() const {
+    if (failure_) throw error(*failure_);
+    if (left_) throw error(errc::closed, "this rank has closed the group");
+  }
+
+  /// Names what a failure of the group must stop: the collective under way, or nothing.
+  void set_running(cancel_source* collective) noexcept { running_ = collective; }
+
+  task<> send(int to, const_bytes data, tag label) {
+    try {
+      co_await link(to).send(data, label);
+    } catch (const error& failure) {
+      suspect(to, failure);
+      throw;
+    }
+  }
+
+  /// Yields the length of the message, which must have at least `least` bytes.
+  task<std::size_t> recv(int from, bytes buffer, tag label, std::size_t least) {
+    try {
+      const std::size_t length = co_await link(from).recv(buffer, label);
+      if (length < least) throw error(errc::protocol_error, "a message of a collective is short");
+      co_return length;
+    } catch (const error& failure) {
+      suspect(from, failure);
+      throw;
+    }
+  }
+
+  task<std::size_t> recv(int from, bytes buffer, tag label) {
+    return recv(from, buffer, label, buffer.size());
+  }
+
+  /// Fails the group because of `cause`, which a collective threw.
+  void blame(const std::exception& cause) {
+    if (!working()) return;
+    log(log_level::info, "rank ", rank_, " gives up its group: ", cause.what());
+    // How a loss showed differs from rank to rank, so it stays out of the error that they share.
+    if (suspect_ == no_rank) {
+      fail(errc::peer_lost, rank_, concat(title(rank_), " failed: ", cause.what()));
+    } else if (suspicion_ == errc::closed) {
+      fail(errc::closed, suspect_, concat(title(suspect_), " has left the group"));
+    } else if (suspicion_ == errc::peer_lost) {
+      fail(errc::peer_lost, suspect_,
+           concat(title(suspect_), " was lost: it died, was stopped or cannot be reached"));
+    } else {
+      fail(errc::peer_lost, suspect_,
+           concat(title(rank_), " cannot work with ", title(suspect_), ": ", cause.what()));
+    }
+  }
+
+  /// Fails the group on every rank, unless it has failed already.
+  void fail(errc code, int culprit, std::string_view text) {
+    if (!working()) return;
+    notice_.code = code;
+    notice_.culprit = culprit;
+    notice_.length = text.copy(notice_.text.data(), notice_.text.size());
+    failure_.emplace(code, printable(text.substr(0, notice_.length)));
+    if (running_ != nullptr) running_->cancel();
+    for (int other = 0; other < size(); ++other) {
+      if (links_[other]) loop_->spawn_background(tell(shared_from_this(), other), background_);
+    }
+  }
+
+  /// Waits, for at most `patience`, until the neighbours have heard of the failure.
+  task<> spread_failure(duration patience) {
+    return wait_until(told_, [this] { return untold_ == 0; }, clock::now() + patience);
+  }
+
+ private:
+  struct notice {
+    errc code{};
+    std::int32_t culprit = no_rank;
+    std::uint64_t length = 0;
+    std::array<char, 1008> text{};
+  };
+
+  channel& link(int rank) {
+    std::optional<channel>& found = links_[rank];
+    if (!found) throw cancellation("collective");  // Routes take only links that existed.
+    return *found;
+  }
+
+  void suspect(int rank, const error& failure) noexcept {
+    if (suspect_ != no_rank || failure.code() == errc::cancelled) return;
+    suspect_ = rank;
+    suspicion_ = failure.code();
+  }
+
+  static task<> listen(std::shared_ptr<membership> self, int from) {
+    notice heard;
+    const bytes buffer = std::as_writable_bytes(std::span(&heard, 1));
+    const auto length = co_await attempt(self->link(from).recv(buffer, tag_for(traffic::notice)));
+    if (!length) co_return;
+    heard.length = std::min<std::uint64_t>(heard.length, heard.text.size());
+    self->fail(heard.code, heard.culprit, {heard.text.data(), heard.length});
+  }
+
+  static task<> tell(std::shared_ptr<membership> self, int to) {
+    const int awaited = to == self->notice_.culprit ? 0 : 1;
+    self->untold_ += awaited;
+    try {
+      const const_bytes message = std::as_bytes(std::span(&self->notice_, 1));
+      co_await self->link(to).send(message, tag_for(traffic::notice), priority::urgent);
+      co_await self->link(to).flush();
+    } catch (const error&) {
+      // A rank that is gone needs no notice.
+    }
+    self->untold_ -= awaited;
+    self->told_.notify_all();
+  }
+
+  event_loop* loop_;
+  int rank_;
+  topology map_;
+  channel_table peers_;
+  channel_table links_;
+  std::shared_ptr<cancel_source> background_;
+  cancel_source* running_ = nullptr;
+  bool left_ = false;
+
+  int suspect_ = no_rank;
+  std::error_code suspicion_;
+  std::optional<error> failure_;
+  notice notice_;
+  int untold_ = 0;
+  signal told_;
+};
+
+}  // namespace usbrdma::detail

@@ -1,0 +1,205 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <limits>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <usbrdma/channel/options.hpp>
+#include <usbrdma/core/error.hpp>
+#include <usbrdma/memory/region.hpp>
+
+namespace usbrdma {
+
+/// What joins two ranks, as it was when their group formed.
+struct link_info {
+  /// The lanes, named as the first rank sees them. Empty if the two have no link.
+  std::vector<lane_info> lanes;
+  /// Bytes a second over all lanes together. Measured once, and the same in both directions.
+  double rate = 0;
+  std::chrono::nanoseconds round_trip{};
+  /// Whether collectives go round this link, because a path through others is over twice as fast.
+  bool avoided = false;
+  /// Why there is no link.
+  std::string problem;
+};
+
+namespace detail {
+
+inline constexpr int max_ranks = 256;
+inline constexpr int no_rank = -1;
+
+/// A vector that is indexed by rank.
+template <class T>
+class per_rank : public std::vector<T> {
+ public:
+  per_rank() = default;
+  explicit per_rank(int size) : std::vector<T>(static_cast<std::size_t>(size)) {}
+  per_rank(int size, const T& value) : std::vector<T>(static_cast<std::size_t>(size), value) {}
+
+  int ranks() const noexcept { return static_cast<int>(this->size()); }
+  T& operator[](int rank) noexcept { return this->begin()[rank]; }
+  const T& operator[](int rank) const noexcept { return this->begin()[rank]; }
+};
+
+/// Where a rank runs.
+struct residence {
+  std::string host;
+  std::string name;
+  std::string machine;  ///< Equal for ranks that share a kernel and a network namespace.
+};
+
+/// "rank 2" or "ranks 1, 4-7 and 9". They must be in order.
+inline std::string list_ranks(std::span<const int> ranks) {
+  std::vector<std::string> items;
+  for (std::size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    if (last == first + 1) last = first;
+    items.push_back(first == last ? concat(ranks[first]) : concat(ranks[first], "-", ranks[last]));
+  }
+  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    if (i > 0) text += i + 1 == items.size() ? " and " : ", ";
+    text += items[i];
+  }
+  return text;
+}
+
+class survey;
+
+}  // namespace detail
+
+/// Which lanes join which ranks of a group, and how fast. Every rank holds the same.
+///
+/// A rank out of range throws `errc::invalid_argument`.
+class topology {
+ public:
+  int size() const noexcept { return residences_.ranks(); }
+
+  const std::string& host(int rank) const { return residences_[checked(rank)].host; }
+
+  /// "HOST/PID", as errors name it.
+  const std::string& name(int rank) const { return residences_[checked(rank)].name; }
+
+  const link_info& link(int from, int to) const { return links_[checked(from)][checked(to)]; }
+  bool linked(int one, int other) const { return !link(one, other).lanes.empty(); }
+
+  /// Each rank's next step on a shortest way to `root` that takes no avoided link, and -1 for
+  /// `root` itself.
+  std::vector<int> tree(int root) const { return parents(checked(root), 1); }
+
+ private:
+  friend detail::internal;
+  friend detail::survey;
+
+  template <class T>
+  using per_rank = detail::per_rank<T>;
+
+  topology(per_rank<detail::residence> residences, per_rank<per_rank<link_info>> links)
+      : residences_(std::move(residences)), links_(std::move(links)) {
+    avoid_slow_links();
+  }
+
+  int checked(int rank) const {
+    if (rank >= 0 && rank < size()) return rank;
+    throw error(
+        errc::invalid_argument,
+        detail::concat("there is no rank ", rank, ": the group has the ranks 0 to ", size() - 1));
+  }
+
+  // The fastest spanning tree has no detour that is faster, so what is left stays connected.
+  void avoid_slow_links() {
+    per_rank<per_rank<double>> widest(size(), per_rank<double>(size()));
+    for (int from = 0; from < size(); ++from) {
+      for (int to = 0; to < size(); ++to) widest[from][to] = width(from, to);
+    }
+    for (int via = 0; via < size(); ++via) {
+      for (per_rank<double>& row : widest) {
+        for (int to = 0; to < size(); ++to) {
+          row[to] = std::max(row[to], std::min(row[via], widest[via][to]));
+        }
+      }
+    }
+    for (int from = 0; from < size(); ++from) {
+      for (int to = 0; to < size(); ++to) {
+        links_[from][to].avoided = linked(from, to) && widest[from][to] > 2 * width(from, to);
+      }
+    }
+  }
+
+  // Within one machine a low rate only says that the processors were busy.
+  double width(int from, int to) const {
+    if (!linked(from, to)) return 0;
+    const bool local = residences_[from].machine == residences_[to].machine;
+    return local ? std::numeric_limits<double>::infinity() : links_[from][to].rate;
+  }
+
+  bool usable(int from, int to) const { return linked(from, to) && !links_[from][to].avoided; }
+
+  /// Of equally good steps a rank takes the first, counting on from itself by `turn`: 1 or -1.
+  per_rank<int> parents(int root, int turn) const {
+    per_rank<int> hops(size(), size());
+    hops[root] = 0;
+    std::vector<int> reached{root};
+    for (std::size_t next = 0; next < reached.size(); ++next) {
+      for (int rank = 0; rank < size(); ++rank) {
+        if (hops[rank] != size() || !usable(reached[next], rank)) continue;
+        hops[rank] = hops[reached[next]] + 1;
+        reached.push_back(rank);
+      }
+    }
+    per_rank<int> found(size(), detail::no_rank);
+    for (const int rank : reached) {
+      for (int step = 1; step < size() && found[rank] == detail::no_rank; ++step) {
+        const int other = (rank + size() + (turn * step)) % size();
+        if (hops[other] + 1 == hops[rank] && usable(rank, other)) found[rank] = other;
+      }
+    }
+    return found;
+  }
+
+  per_rank<detail::residence> residences_;
+  per_rank<per_rank<link_info>> links_;
+};
+
+/// What the library itself asks of a topology.
+class detail::survey {
+ public:
+  static per_rank<int> parents(const topology& map, int root, int turn) {
+    return map.parents(root, turn);
+  }
+
+  /// "rank 2 (box-c/4711)".
+  static std::string title(const topology& map, int rank) {
+    return concat("rank ", rank, " (", map.name(rank), ")");
+  }
+
+  /// The topology of `members` alone, which are numbered anew.
+  static topology part(const topology& map, const per_rank<int>& members) {
+    per_rank<residence> residences;
+    per_rank<per_rank<link_info>> links;
+    for (const int from : members) {
+      residences.push_back(map.residences_[from]);
+      links.emplace_back();
+      for (const int to : members) links.back().push_back(map.link(from, to));
+    }
+    return {std::move(residences), std::move(links)};
+  }
+
+  /// Throws `errc::no_lane`, with the first cause, unless links lead from every rank to every
+  /// other.
+  static void require_connected(const topology& map, std::string_view step) {
+    const per_rank<int> towards_first = map.parents(0, 1);
+    std::vector<int> apart;
+    for (int rank = 1; rank < map.size(); ++rank) {
+      if (towards_first[rank] == no_rank) apart.push_back(rank);
+    }
+    if (apart.empty()) return;
+    throw error(errc::no_lane, concat(step, ": no link leads from ", title(map, 0), " to ",
+                                      list_ranks(apart), ": ", map.link(0, apart[0]).problem));
+  }
+};
+
+}  // namespace usbrdma
