@@ -44,6 +44,8 @@ class child_process {
     wait();
   }
 
+  pid_t id() const { return id_; }
+
   void signal(int number) const {
     if (id_ > 0) CHECK(::kill(id_, number) == 0);
   }
