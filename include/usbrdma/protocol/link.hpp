@@ -178,10 +178,11 @@ class link final : lane_sink, immovable {
     if (!awaits_answer() && !awaits_lazily()) waiting_since_ = *now_;
   }
 
-  /// For how long it has been silent, if it waits for anything.
-  duration silence() const noexcept {
-    if (!awaits_answer() && !awaits_lazily()) return {};
-    return *now_ - std::max({waiting_since_, last_heard_, last_completion_});
+  /// For how long it has waited, if nothing at all has come since the last call. Times of arrival
+  /// would not do: they are too early by any pause of this process.
+  duration take_silence() noexcept {
+    if (std::exchange(stirred_, false) || (!awaits_answer() && !awaits_lazily())) return {};
+    return *now_ - waiting_since_;
   }
 
   time_point last_heard() const noexcept { return last_heard_; }
@@ -210,6 +211,7 @@ class link final : lane_sink, immovable {
 
   /// The progress of its failover, which `link_set` keeps.
   struct {
+    bool silent = false;
     unsigned strikes = 0;
     std::optional<std::uint64_t> peer_count;
     bool peer_has_ours = false;
@@ -285,9 +287,14 @@ class link final : lane_sink, immovable {
     }
   }
 
+  void hear() noexcept {
+    last_heard_ = *now_;
+    stirred_ = true;
+  }
+
   void receive(const_bytes data) noexcept override {
     guarded([&] {
-      last_heard_ = *now_;
+      hear();
       while (!data.empty() && is_open()) {
         if (header_fill_ < sizeof header_) {
           read_header(data);
@@ -370,7 +377,7 @@ class link final : lane_sink, immovable {
 
   void landed(std::size_t count) noexcept override {
     guarded([&] {
-      last_heard_ = *now_;
+      hear();
       advance(count);
     });
   }
@@ -385,7 +392,7 @@ class link final : lane_sink, immovable {
   void completed(void* cookie) noexcept override {
     guarded([&] {
       --on_device_;
-      last_completion_ = *now_;
+      stirred_ = true;
       events_->on_direct_complete(*this, *static_cast<piece*>(cookie));
     });
   }
@@ -431,7 +438,7 @@ class link final : lane_sink, immovable {
   unsigned pings_ = 0;
   time_point waiting_since_;
   time_point last_heard_;
-  time_point last_completion_;
+  bool stirred_ = false;
   bool answered_ = false;
   bool crawling_ = false;
 };

@@ -160,13 +160,14 @@ class link_set : immovable {
     bool doubt = false;
     for (const auto& each : links_) {
       answered |= each->take_answered();
-      doubt |= each->is_open() && is_silent(*each);
+      each->failover.silent = each->is_open() && each->take_silence() >= tick_period * 4 / 5;
+      doubt |= each->failover.silent;
     }
     for (const auto& each : links_) {
       if (!each->is_open()) continue;
       unsigned& strikes = each->failover.strikes;
-      if (!is_silent(*each)) strikes = 0;
-      if (is_silent(*each) && each->awaits_answer() && answered) ++strikes;
+      if (!each->failover.silent) strikes = 0;
+      if (each->failover.silent && each->awaits_answer() && answered) ++strikes;
       if (strikes * tick_period >= patience(*each)) {
         fail(*each, "it fell silent while another lane answered");
       } else if (!each->awaits_answer() && (doubt || *now_ - each->last_heard() >= heartbeat / 2)) {
@@ -178,10 +179,6 @@ class link_set : immovable {
   }
 
  private:
-  static bool is_silent(const link& which) noexcept {
-    return which.silence() >= tick_period * 4 / 5;
-  }
-
   static duration patience(const link& which) noexcept {
     const double backlog = which.outbound.seconds_for(which.outbound.in_flight()) +
                            which.inbound.seconds_for(which.inbound.in_flight());
