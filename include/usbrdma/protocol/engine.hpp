@@ -215,7 +215,7 @@ class engine final : link_events, link_set_events, immovable {
           is_receive(*entry) && entry->outcome == errc::cancelled && !entry->cancelled;
       if (!interrupted) {
         below_.requests.complete(*entry, entry->outcome);
-      } else if (state_ == state::ended) {
+      } else if (state_ == state::ended && !has_message_for(*entry)) {
         below_.requests.complete(*entry, failure_);
       } else {
         receiver_.resume(*entry);
@@ -245,9 +245,12 @@ class engine final : link_events, link_set_events, immovable {
   }
 
   /// A channel that is not open still gives up the messages that had arrived whole.
+  bool has_message_for(const request& entry) noexcept {
+    return is_receive(entry) && !closed_here_ && receiver_.has_whole(entry.key);
+  }
+
   void submit_late(request& entry) {
-    if (is_receive(entry) && !closed_here_ && receiver_.has_whole(entry.key))
-      return receiver_.submit(entry);
+    if (has_message_for(entry)) return receiver_.submit(entry);
     if (state_ != state::ended && entry.what == order::kind::revoke) return grants_.revoke(entry);
     if (state_ != state::ended) return lingering_.push_back(entry);
     below_.requests.hold(entry, outcome_at_end(entry, failure_));
@@ -330,7 +333,7 @@ class engine final : link_events, link_set_events, immovable {
       } else if (entry.what == order::kind::send) {
         if (sender_.drop(entry)) outcome = success;
       } else if (is_receive(entry)) {
-        receiver_.drop(entry);
+        if (receiver_.drop(entry)) outcome = errc::cancelled;  // `release_held` tries it again.
       }
       below_.requests.hold(entry, outcome);
     }

@@ -43,12 +43,15 @@ class receiver : immovable {
     place(*message);
   }
 
-  /// Lets go of a receive because the channel has ended.
-  void drop(request& recv) noexcept {
-    if (recv.where != request::stage::posted) return;
+  /// Lets go of a receive because the channel has ended. True if it had been parted from its
+  /// message, and so is free to take another.
+  bool drop(request& recv) noexcept {
+    if (recv.where == request::stage::moving)
+      return (*transfers_.find(recv.mark))->message == nullptr;
     list<request, request>& posted = tags_.find(recv.key)->posted;
     posted.erase(recv);
     if (posted.empty()) tags_.erase(recv.key);
+    return false;
   }
 
   bool awaits_peer() const noexcept { return !stopping_.empty(); }
