@@ -119,9 +119,13 @@ class reception : public std::enable_shared_from_this<reception>, immovable {
       co_await room_.make_room();
       result<shared_socket> caller = co_await attempt(accept_socket(door));
       if (caller.code() == errc::cancelled || caller.code() == errc::closed) co_return;
-      if (caller) spawn(serve(self, std::move(caller).value(), takes_channels));
-      if (!caller) announce("a listener is turning connections away: ", caller.error().what());
-      co_await sleep(std::chrono::milliseconds(caller ? 0 : 100));
+      const std::chrono::milliseconds pause(caller ? 0 : 100);
+      if (caller) {
+        spawn(serve(self, std::move(caller).value(), takes_channels));
+      } else {
+        announce("a listener is turning connections away: ", caller.error().what());
+      }
+      co_await sleep(pause);
     }
   }
 

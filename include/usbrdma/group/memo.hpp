@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
+#include <list>
 #include <memory>
 #include <string>
 #include <vector>
@@ -129,7 +129,7 @@ class memo_line : immovable {
 
  private:
   channel link_;
-  std::deque<std::shared_ptr<const std::string>> outbox_;
+  std::list<std::shared_ptr<const std::string>> outbox_;
   signal changed_;
   bool ending_ = false;
 };

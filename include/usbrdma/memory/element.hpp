@@ -3,8 +3,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <ranges>
-#include <span>
+#include <span>  // And the range concepts that constrain it, without the 4,500 lines of views.
 #include <string>
 #include <type_traits>
 
