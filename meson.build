@@ -11,6 +11,7 @@ project(
     'buildtype=release',
     'unity=on',
     'unity_size=1000',
+    'pkgconfig.relocatable=true',
   ],
 )
 
@@ -34,6 +35,7 @@ add_project_arguments(
 )
 
 subdir('packaging')
+subdir('tests/precompiled')
 if get_option('tools')
   subdir('apps/cli')
 endif

@@ -7,7 +7,7 @@ executable(
   'programs/workloads/soak.cpp',
   'programs/workloads/stream.cpp',
   include_directories: '../apps/cli',
-  dependencies: usbrdma_dep,
+  dependencies: precompiled,
 )
 
 zeromq_dep = dependency('libzmq', required: false)
@@ -30,4 +30,4 @@ if queue_peers_found
   )
 endif
 
-executable('one_host', 'programs/one_host.cpp', dependencies: usbrdma_dep)
+executable('one_host', 'programs/one_host.cpp', dependencies: precompiled)

@@ -10,7 +10,7 @@ tool_sources = files(
 )
 
 tool_deps = [
-  usbrdma_dep,
+  precompiled,
   dependency('CLI11', include_type: 'system'),
   dependency('nlohmann_json', include_type: 'system'),
   dependency('libsodium'),

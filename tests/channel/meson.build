@@ -6,7 +6,7 @@ channel_tests = executable(
   'connect_test.cpp',
   'peer_test.cpp',
   'tcp_conformance_test.cpp',
-  dependencies: test_support,
+  dependencies: [test_support, precompiled],
 )
 test('channel', channel_tests)
 test('channel on epoll', channel_tests, env: {'USBRDMA_BACKEND': 'epoll'})

@@ -6,7 +6,7 @@ one_host = executable(
   'lane_test.cpp',
   'numa_test.cpp',
   link_args: '-Wl,--wrap=ioctl',
-  dependencies: test_support,
+  dependencies: [test_support, precompiled],
 )
 test('one host', one_host, args: '--test-suite-exclude=guest')
 test(

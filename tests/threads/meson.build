@@ -17,5 +17,5 @@ if get_option('b_sanitize') == 'none'
     dependencies: usbrdma_dep,
     override_options: ['optimization=2'],
   )
-  test('a hundred million items', hundred_million)
+  test('a hundred million items', hundred_million, suite: 'loopless')
 endif

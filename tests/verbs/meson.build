@@ -50,7 +50,7 @@ verbs_tests = executable(
   'lane_test.cpp',
   'conformance_test.cpp',
   'budget_test.cpp',
-  dependencies: [test_support, verbs_model],
+  dependencies: [test_support, precompiled, verbs_model],
 )
 test('verbs on the model', verbs_tests, args: '--test-suite-exclude=soft-roce')
 test(

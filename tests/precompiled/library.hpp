@@ -1,0 +1,1 @@
+#include <usbrdma/usbrdma.hpp>
