@@ -1,0 +1,7 @@
+protocol = executable(
+  'protocol',
+  'bad_input_test.cpp',
+  'urgency_test.cpp',
+  dependencies: test_support,
+)
+test('protocol', protocol, suite: 'loopless')
