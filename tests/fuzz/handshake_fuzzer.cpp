@@ -1,0 +1,62 @@
+// Raw bytes into both halves of the handshake, and into the records that it carries.
+#include <sys/socket.h>
+
+#include <usbrdma/channel/handshake.hpp>
+#include <usbrdma/io/context.hpp>
+#include <usbrdma/lanes/tcp_transport.hpp>
+#include <usbrdma/lanes/verbs_handshake.hpp>
+
+#include "fuzz/input.hpp"
+
+namespace usbrdma::detail {
+namespace {
+
+/// Feeds the handshake from a socket pair, whose far end has said `said` and no more.
+void shake_hands(const std::string& said, bool connecting) {
+  static context ctx;
+  std::array<int, 2> pair{};
+  ensure(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair.data()) == 0, "socketpair");
+  const descriptor far(pair[1]);
+  ensure(::send(far.get(), said.data(), said.size(), 0) >= 0, "send");
+  ensure(::shutdown(far.get(), SHUT_WR) == 0, "shutdown");
+  handshake greeting(std::make_shared<pollable>(loop_of(ctx), descriptor(pair[0])), nullptr);
+  record_reader record = ctx.run(connecting ? greeting.ask("") : greeting.hear());
+  identity::read(record);
+}
+
+/// Pairs endpoints with each other, as a dialler does with its own and the peer's.
+void pair_endpoints(const std::string& said) {
+  const std::vector<endpoint> ends = decode_endpoints(said);
+  pair_ports(ends, ends);
+  if (ends.size() >= 2) tcp_transport::ways_for({ends[0], ends[1]});
+}
+
+void read_hellos(const std::string& said) {
+  record_reader record(said);
+  const port_offer ours = port_offer::read(record);
+  const verbs_hello hello = verbs_hello::read(record);
+  hint_for(ours, hello.port);
+  gids_text(hello.port);
+}
+
+void play(fuzz::input input) {
+  const std::size_t choice = input.below(4);
+  const const_bytes rest = input.take(parley::max_record);
+  const std::string said(reinterpret_cast<const char*>(rest.data()), rest.size());
+  try {
+    if (choice < 2) shake_hands(said, choice == 1);
+    if (choice == 2) pair_endpoints(said);
+    if (choice == 3) read_hellos(said);
+  } catch (const error& refusal) {
+    // Any other exception would get past the handshake's callers.
+    ensure(printable(refusal.what()) == refusal.what(), "a peer cannot forge a line of the log");
+  }
+}
+
+}  // namespace
+}  // namespace usbrdma::detail
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  usbrdma::detail::play({data, size});
+  return 0;
+}
