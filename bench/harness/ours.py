@@ -22,9 +22,9 @@ def tool_bench(trial: Trial, *options: object, pin: bool = False, every_cable: b
     return report
 
 
-def bulk(operation: str, *options: object) -> Measure:
+def bulk(operation: str, *options: object, pin: bool = False) -> Measure:
     def measure(trial: Trial) -> dict[str, float]:
-        report = tool_bench(trial, "--op", operation, *options)
+        report = tool_bench(trial, "--op", operation, *options, pin=pin)
         return {"Gb/s": report["bits_per_second"] / 1e9}
 
     return measure

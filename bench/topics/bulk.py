@@ -1,6 +1,8 @@
 """Throughput of large messages."""
 
-from harness import Plot, Row, Target, Trial, ours
+from collections.abc import Mapping
+
+from harness import Measure, Plot, Row, Target, Trial, ours
 from peers import mptcp, sockets, ucx
 
 SIZE = 4 << 20
@@ -17,6 +19,28 @@ def of_the_limit(share: float) -> list[Target]:
 
 def ahead_of(*rivals: str) -> list[Target]:
     return [Target("send", "Gb/s", ">=", 1, [rival]) for rival in rivals]
+
+
+def without_pacing(measure: Measure) -> Measure:
+    """Our lanes leave BBR where it is the default, so each rival also gets a turn without it."""
+
+    def on_reno(trial: Trial) -> Mapping[str, float]:
+        for host in (0, 1):
+            trial.bed.cables("exec", host, "sysctl", "-qw", "net.ipv4.tcp_congestion_control=reno")
+        return measure(trial)
+
+    return on_reno
+
+
+def cpu_bound(name: str, title: str, cables: list[str], targets: list[Target]) -> Row:
+    """Each side gets a core, as UCX's do. UCX reuses one buffer, where our default has four."""
+    rivals = {"limit": sockets.limit, "ucx": ucx.bulk(SIZE, 30)}
+    return Row(
+        name, title, cables=cables,
+        contenders={"send": ours.bulk("send", "--size", SIZE, pin=True),
+                    "one-buffer": ours.bulk("send", "--size", SIZE, "--depth", 1, pin=True),
+                    **rivals, **{f"{key}-reno": without_pacing(run) for key, run in rivals.items()}},
+        targets=[*targets, Target("send", "Gb/s", ">=", 1, ["ucx", "ucx-reno"])])
 
 
 def one_at_a_time(trial: Trial, every_cable: bool = True) -> dict[str, float]:
@@ -55,12 +79,9 @@ ROWS = [
         cables=["4gbit", "2gbit", "1gbit", "500mbit"],
         contenders={**OURS, "limit": sockets.limit, "mptcp": mptcp.bulk, "ucx": ucx.bulk(SIZE, 2)},
         targets=of_the_limit(0.95) + ahead_of("mptcp", "ucx")),
-    Row("bulk/fast", "4 MiB messages on 4 × 10 Gb/s", cables=["10gbit"] * 4,
-        contenders={"send": OURS["send"], "limit": sockets.limit, "ucx": ucx.bulk(SIZE, 20)},
-        targets=[Target("send", "Gb/s", ">=", 0.9, ["limit"]), *ahead_of("ucx")]),
-    Row("bulk/open", "4 MiB messages on one open cable", cables=["open"],
-        contenders={"send": OURS["send"], "limit": sockets.limit, "ucx": ucx.bulk(SIZE, 30)},
-        targets=ahead_of("ucx")),
+    cpu_bound("bulk/fast", "4 MiB messages on 4 × 10 Gb/s", ["10gbit"] * 4,
+              [Target("send", "Gb/s", ">=", 0.9, ["limit", "limit-reno"])]),
+    cpu_bound("bulk/open", "4 MiB messages on one open cable", ["open"], []),
     Row("bulk/one-message", "One 1 MiB message at a time on 4 × 2 Gb/s, with 32 KiB token buckets",
         cables=["2gbit/32kb"] * 4,
         contenders={"four-cables": one_at_a_time, "one-cable": one_at_a_time_on_one_cable},

@@ -3,8 +3,10 @@
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 
+#include <array>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include <usbrdma/io/address.hpp>
 #include <usbrdma/io/pollable.hpp>
@@ -30,6 +32,19 @@ inline void bind_to_interface(int socket, const std::string& name) {
   if (::setsockopt(socket, SOL_SOCKET, SO_BINDTODEVICE, name.data(), size) == 0) return;
   const int number = errno;
   throw system_failure(number, concat("cannot bind to interface ", quote(name)));
+}
+
+/// Takes a socket off BBR, if the system allows. On a short link its pacing timer costs a third of
+/// the speed, and every ten seconds it nearly stops for 200 ms to measure the round trip.
+inline void avoid_pacing(int socket) noexcept {
+  std::array<char, 16> present{};
+  socklen_t size = present.size() - 1;
+  if (::getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, present.data(), &size) != 0) return;
+  if (!std::string_view(present.data()).starts_with("bbr")) return;
+  for (const std::string_view name : {"cubic", "reno"}) {
+    const auto length = static_cast<socklen_t>(name.size());
+    if (::setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), length) == 0) return;
+  }
 }
 
 /// Chooses whether closing the socket resets it, and so discards whatever has not been sent.

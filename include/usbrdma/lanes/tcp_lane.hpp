@@ -20,6 +20,7 @@ class tcp_lane final : public lane, source, readiness_listener {
  public:
   tcp_lane(event_loop& loop, descriptor socket)
       : loop_(&loop), staging_(&loop.service<staging>()), socket_(std::move(socket)) {
+    avoid_pacing(socket_.get());
     watch_.emplace(loop, socket_.get(), static_cast<readiness_listener&>(*this));
   }
 

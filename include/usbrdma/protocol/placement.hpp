@@ -74,6 +74,8 @@ class piece_planner {
   static constexpr std::size_t smallest_piece = std::size_t{16} << 10;
   static constexpr std::size_t largest_window = std::size_t{16} << 20;
   static constexpr std::size_t first_window = std::size_t{128} << 10;
+  /// A longer queue has left the cache when it is read, so a fast lane makes do with a millisecond.
+  static constexpr std::size_t cached_queue = std::size_t{1} << 20;
   static constexpr std::size_t most_pieces = 64;
   /// Below this much time on the wire, a piece is not worth its system call.
   static constexpr double shortest_piece = 20e-6;
@@ -113,7 +115,9 @@ class piece_planner {
   /// A token bucket makes a slow lane look fast at first, so a window grows no faster than the
   /// lane has delivered.
   std::size_t window(const link& which) const noexcept {
-    const std::size_t wanted = gauge(which).bytes_in(which.latency.seconds() + slack_);
+    const std::size_t ample = std::max(cached_queue, gauge(which).bytes_in(1e-3));
+    const std::size_t wanted = gauge(which).bytes_in(which.latency.seconds()) +
+                               std::min(gauge(which).bytes_in(slack_), ample);
     const std::uint64_t earned = first_window + gauge(which).delivered();
     return std::clamp<std::uint64_t>(wanted, 2 * smallest_piece,
                                      std::min<std::uint64_t>(earned, largest_window));
