@@ -1,8 +1,9 @@
 """Bare TCP sockets: the limit of a set of cables, and the least latency."""
 
 import re
+from collections.abc import Mapping
 
-from harness import Failed, Trial
+from harness import Failed, Measure, Trial
 
 PORT = 5201
 
@@ -34,3 +35,14 @@ def latency(trial: Trial) -> dict[str, float]:
     if "50" not in found:
         raise Failed(f"sockperf printed no median: {output[-500:]}")
     return {"p50 µs": float(found["50"]), "p99 µs": float(found["99"])}
+
+
+def without_pacing(measure: Measure) -> Measure:
+    """Our lanes leave BBR where it is the default, so each rival also gets a turn without it."""
+
+    def on_reno(trial: Trial) -> Mapping[str, float]:
+        for host in (0, 1):
+            trial.bed.cables("exec", host, "sysctl", "-qw", "net.ipv4.tcp_congestion_control=reno")
+        return measure(trial)
+
+    return on_reno

@@ -1,8 +1,6 @@
 """Throughput of large messages."""
 
-from collections.abc import Mapping
-
-from harness import Measure, Plot, Row, Target, Trial, ours
+from harness import Plot, Row, Target, Trial, ours
 from peers import mptcp, sockets, ucx
 
 SIZE = 4 << 20
@@ -21,17 +19,6 @@ def ahead_of(*rivals: str) -> list[Target]:
     return [Target("send", "Gb/s", ">=", 1, [rival]) for rival in rivals]
 
 
-def without_pacing(measure: Measure) -> Measure:
-    """Our lanes leave BBR where it is the default, so each rival also gets a turn without it."""
-
-    def on_reno(trial: Trial) -> Mapping[str, float]:
-        for host in (0, 1):
-            trial.bed.cables("exec", host, "sysctl", "-qw", "net.ipv4.tcp_congestion_control=reno")
-        return measure(trial)
-
-    return on_reno
-
-
 def cpu_bound(name: str, title: str, cables: list[str], targets: list[Target]) -> Row:
     """Each side gets a core, as UCX's do. UCX reuses one buffer, where our default has four."""
     rivals = {"limit": sockets.limit, "ucx": ucx.bulk(SIZE, 30)}
@@ -39,7 +26,8 @@ def cpu_bound(name: str, title: str, cables: list[str], targets: list[Target]) -
         name, title, cables=cables,
         contenders={"send": ours.bulk("send", "--size", SIZE, pin=True),
                     "one-buffer": ours.bulk("send", "--size", SIZE, "--depth", 1, pin=True),
-                    **rivals, **{f"{key}-reno": without_pacing(run) for key, run in rivals.items()}},
+                    **rivals,
+                    **{f"{key}-reno": sockets.without_pacing(run) for key, run in rivals.items()}},
         targets=[*targets, Target("send", "Gb/s", ">=", 1, ["ucx", "ucx-reno"])])
 
 
