@@ -135,11 +135,15 @@ class event_loop final : public scheduler, readiness_listener {
     time_point last_work = now_;
     begin();
     flush();
-    while (!done()) {
+    for (unsigned idle_passes = 0; !done();) {
+      // Reading the clock takes longer than all the rest of an idle pass.
+      if (idle_passes++ % 8 == 0) now_ = clock::now();
       if (pass()) {
         last_work = now_;
+        idle_passes = 0;
       } else if (now_ - last_work >= spin_) {
         sleep();
+        idle_passes = 0;
       }
     }
     running_ = false;
@@ -150,7 +154,6 @@ class event_loop final : public scheduler, readiness_listener {
   friend class watch;
 
   bool pass() noexcept {
-    now_ = clock::now();
     bool worked = kernel_->poll(!active_.empty());
     worked |= poll_sources();
     worked |= timers_.expire(now_);
