@@ -18,6 +18,26 @@ TEST_CASE("the shm lane conforms when no other may carry data") {
   test::conformance::check_all({"127.0.0.1:0", "shm"}, ur::lane_kind::shm);
 }
 
+ASYNC_TEST("a send on an idle shm lane does not wait for the loop, and the next one does") {
+  const test::meeting place = by_default();
+  test::channel_pair ends = co_await test::connect_pair(ctx, place);
+  int at_once = 0;
+  for (int round = 0; round != 100; ++round) {
+    bool loop_ran = false;
+    ctx.post([&] { loop_ran = true; });
+    co_await ends.client.send_value(round);
+    if (!loop_ran) ++at_once;
+    co_await ends.client.send_value(-round);
+    REQUIRE(loop_ran);
+    for (const int expected : {round, -round}) {
+      const int value = co_await ends.server.recv_value<int>();
+      CHECK(value == expected);
+    }
+    co_await ends.client.flush();
+  }
+  CHECK(at_once > 0);  // Not all: the lane is busy whenever a heartbeat is under way.
+}
+
 TEST_CASE("sends that are cancelled while the peer copies them arrive whole or never") {
   constexpr std::size_t words = 1 << 20;
   constexpr std::uint32_t rounds = 60;

@@ -67,7 +67,7 @@ class channel_awaiter : public waiter, protected request {
  public:
   using request = channel_order;
 
-  explicit channel_awaiter(const channel_order& step)
+  [[gnu::always_inline]] explicit channel_awaiter(const channel_order& step)
       : detail::request(step.wanted), channel_(step.channel) {}
 
   void await_resume() {

@@ -47,7 +47,9 @@ class shm_lane final : public lane, source, readiness_listener {
   ~shm_lane() override { fence(); }
 
   /// Memory does not fall silent as a cable can, so it takes long to become suspect.
-  lane_traits traits() const noexcept override { return {.patience = std::chrono::seconds(1)}; }
+  lane_traits traits() const noexcept override {
+    return {.cheap_sends = true, .patience = std::chrono::seconds(1)};
+  }
 
   void start(lane_sink& sink) noexcept override {
     if (!socket_) return;

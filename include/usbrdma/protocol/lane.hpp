@@ -19,6 +19,8 @@ struct lane_traits {
   std::size_t direct_depth = 0;
   /// Whether direct transfers can read, as well as write.
   bool direct_reads = false;
+  /// Whether `send` needs neither a system call nor a `flush`, so that batches save little.
+  bool cheap_sends = false;
   /// The longest silence of a healthy lane, while the peer answers on another.
   duration patience = std::chrono::milliseconds(20);
 };

@@ -14,7 +14,7 @@ class sender final : job_owner, immovable {
 
   void submit(request& send) {
     if (send.urgency == priority::urgent) below_->stripes.note_urgency();
-    if (waiting_.empty() && try_start(send)) return;
+    if (waiting_.empty() && try_start(send)) return below_->stripes.hurry();
     send.where = request::stage::waiting;
     waiting_.push_back(send);
   }

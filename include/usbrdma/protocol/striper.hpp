@@ -54,7 +54,18 @@ class striper : immovable {
   /// The stream follows the peer's choice of lane.
   void note_segment_on(const link& over) noexcept { favourite_ = over.id(); }
 
+  /// Sends the stream's next segment ahead of the pump, if its lane is idle and has cheap sends.
+  /// Only once between pumps, so that a burst is still gathered. The clock may be stale here, so
+  /// it sends nothing that would be timed.
+  void hurry() {
+    if (std::exchange(hurried_, true) || links_->has_barrier() || !stream_->has_unsent()) return;
+    link* over = links_->find(favourite_);
+    if (over == nullptr || !over->traits().cheap_sends || !takes_data(*over)) return;
+    if (!over->awaits_answer() && !over->should_prompt()) send_segment(*over);
+  }
+
   void pump() {
+    hurried_ = false;
     if (links_->has_barrier()) return;
     if (stream_->has_unsent()) send_segments();
     if (backlog_[0] + backlog_[1] > 0) send_pieces();
@@ -148,24 +159,29 @@ class striper : immovable {
 
   void send_segments() {
     while (stream_->has_unsent()) {
-      const std::uint64_t number = stream_->peek();
-      const const_bytes frames = stream_->bytes_of(number);
-      link* over = link_for_segment(*links_, frames.size(), favourite_, *now_);
+      const std::size_t size = stream_->bytes_of(stream_->peek()).size();
+      link* over = link_for_segment(*links_, size, favourite_, *now_);
       if (over == nullptr) return;
-      stream_->mark_handed();
       favourite_ = over->id();
-      const std::chrono::duration<double> time(over->outbound.seconds_for(frames.size()));
+      const std::chrono::duration<double> time(over->outbound.seconds_for(size));
       over->busy_until =
           std::max(over->busy_until, *now_) + std::chrono::duration_cast<duration>(time);
-      over->bytes_sent += frames.size();
-      over->queue({.kind = packet_kind::segment,
-                   .flags = over->should_prompt() ? packet_flag::prompt : std::uint8_t{0},
-                   .size = static_cast<std::uint32_t>(frames.size()),
-                   .id = number,
-                   .offset = stream_->position_of(number)},
-                  frames);
-      over->transmit();
+      send_segment(*over);
     }
+  }
+
+  void send_segment(link& over) {
+    const std::uint64_t number = stream_->peek();
+    const const_bytes frames = stream_->bytes_of(number);
+    stream_->mark_handed();
+    over.bytes_sent += frames.size();
+    over.queue({.kind = packet_kind::segment,
+                .flags = over.should_prompt() ? packet_flag::prompt : std::uint8_t{0},
+                .size = static_cast<std::uint32_t>(frames.size()),
+                .id = number,
+                .offset = stream_->position_of(number)},
+               frames);
+    over.transmit();
   }
 
   void send_pieces() {
@@ -296,6 +312,7 @@ class striper : immovable {
   std::array<std::uint64_t, 2> backlog_{};
   unsigned pieces_sent_ = 1;
   std::uint32_t favourite_ = 0;
+  bool hurried_ = false;
   time_point urgent_until_;
 };
 
