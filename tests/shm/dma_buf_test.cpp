@@ -14,6 +14,7 @@ constexpr std::uint64_t start_writing = DMA_BUF_SYNC_START | DMA_BUF_SYNC_RW;
 constexpr std::uint64_t end_writing = DMA_BUF_SYNC_END | DMA_BUF_SYNC_RW;
 
 std::vector<std::uint64_t> sync_calls;
+bool sync_fails = false;
 
 /// Sends, receives, writes and reads between the buffers of two pretended GPUs.
 ur::task<> cross_between_gpus(ur::context& ctx, test::meeting place) {
@@ -52,6 +53,10 @@ ur::task<> cross_between_gpus(ur::context& ctx, test::meeting place) {
 // x86 is coherent, so a missing sync call corrupts nothing here. The linker sends this program's
 // ioctl calls through this function, which notes those that the kernel accepted.
 extern "C" int __wrap_ioctl(int descriptor, unsigned long request, void* argument) {
+  if (request == DMA_BUF_IOCTL_SYNC && sync_fails) {
+    errno = EIO;
+    return -1;
+  }
   const auto result = static_cast<int>(::syscall(SYS_ioctl, descriptor, request, argument));
   if (request == DMA_BUF_IOCTL_SYNC && result == 0) {
     sync_calls.push_back(static_cast<const dma_buf_sync*>(argument)->flags);
@@ -76,6 +81,25 @@ TEST_SUITE("guest") {
       const test::meeting place("127.0.0.1:0", lanes);
       co_await cross_between_gpus(ctx, place);
     }
+    // Soft-RoCE takes no dma-buf by its descriptor, so this is the way round that.
+    test::meeting cable("127.0.0.1:0", "verbs:rxe0");
+    cable.server.lanes = "verbs:rxe1";
+    co_await cross_between_gpus(ctx, cable);
+  }
+
+  ASYNC_TEST("a sync call that the driver refuses fails one operation, and loses nothing") {
+    const shm_test::exported_buffer gpu(4096);
+    auto memory = ctx.import_dma_buf<std::uint32_t>(gpu.handle.get());
+    const test::meeting place("127.0.0.1:0", "shm");
+    test::channel_pair ends = co_await test::connect_pair(ctx, place);
+    co_await ends.client.send_value(std::uint32_t{7});
+    sync_fails = true;
+    const auto refused = co_await ur::attempt(ends.server.recv(memory));
+    sync_fails = false;
+    REQUIRE_FALSE(refused);
+    CHECK(refused.error().code() == std::errc::io_error);
+    co_await ends.server.recv(memory);
+    CHECK(gpu.device_view()[0] == 7);
   }
 
   TEST_CASE("a dma-buf region is the device's own memory, and outlives the descriptor") {
@@ -99,6 +123,7 @@ TEST_SUITE("guest") {
     const shm_test::exported_buffer gpu(4096);
     auto memory = ctx.import_dma_buf<float>(gpu.handle.get());
     auto ordinary = ctx.allocate<float>(16);
+    const auto adopted = ctx.adopt(memory.slice(5, 100));  // It must not hide the dma-buf.
     sync_calls.clear();
     {
       const ur::cpu_access nothing = ctx.sync_for_cpu(ordinary);

@@ -137,7 +137,8 @@ class context : detail::immovable {
   /// A region over memory that stays the caller's, and that must outlive the region.
   template <detail::readable_buffer R>
   region<detail::element_of<R>> adopt(R&& memory) {
-    return make_region(detail::span_of(memory), {});
+    const auto elements = detail::span_of(memory);
+    return make_region(elements, {}, state_.memory()->dma_buf_at(std::as_bytes(elements)));
   }
 
   /// A region over the whole of a dma-buf, such as a GPU's driver exports. The descriptor stays the
