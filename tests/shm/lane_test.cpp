@@ -16,8 +16,9 @@ ur::context_options never_spinning() {
   return options;
 }
 
-void write_header(detail::shm_pipe& pipe, std::uint32_t kind, std::uint32_t size) {
-  detail::shm_word(pipe.ring[0]).store(std::uint64_t{size} << 32 | kind);
+void write_header(detail::shm_pipe& pipe, std::uint32_t kind, std::uint32_t size,
+                  std::size_t at = 0) {
+  detail::shm_word(pipe.ring[at / 8]).store(std::uint64_t{size} << 32 | kind);
 }
 
 }  // namespace
@@ -169,6 +170,31 @@ TEST_CASE("a malformed record in shared memory fails the lane") {
     lane.reader.run_until([&] { return !lane.reader.failure.empty(); });
     CHECK(lane.reader.failure.find("malformed record") != std::string::npos);
     CHECK(lane.reader.filled == 0);
+  }
+}
+
+TEST_CASE("a ring of noise and forged loans is read up to the record that would overrun it") {
+  constexpr std::size_t ring = detail::shm_pipe::size;
+  std::mt19937_64 random(test::seed());
+  for (int round = 0; round != 20; ++round) {
+    two_ends lane(ring);
+    detail::shm_pipe& pipe = *lane.writer.out;
+    std::ranges::generate(pipe.ring, std::ref(random));
+    pipe.loan = random();
+    std::size_t at = 0;
+    std::size_t sound = 0;
+    for (;;) {
+      const bool is_loan = random() % 4 == 0;
+      const std::size_t size = is_loan ? sizeof(detail::shm_loan) : 1 + random() % 9000;
+      const std::size_t next = at + detail::round_up(8 + size, detail::shm_pipe::cell);
+      if (next >= ring) break;
+      write_header(pipe, is_loan ? 2 : 1, size, std::exchange(at, next));
+      if (!is_loan) sound += size;
+    }
+    write_header(pipe, 1, ring - at - 7, at);
+    lane.reader.run_until([&] { return !lane.reader.failure.empty(); });
+    CHECK(lane.reader.failure.find("malformed record") != std::string::npos);
+    CHECK(lane.reader.filled == sound);
   }
 }
 
