@@ -36,6 +36,7 @@ TEST_CASE("a posted call runs before its context ends, and its exception is logg
   bool ran = false;
   {
     ur::context ctx;
+    ctx.post([] { throw 7; });  // NOLINT(hicpp-exception-baseclass)
     ctx.post([] { throw std::runtime_error("no luck"); });
     ctx.post([&] { ran = true; });
     CHECK_FALSE(ran);

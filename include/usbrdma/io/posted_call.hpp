@@ -22,6 +22,8 @@ class posted_call final : public runnable {
       function_();
     } catch (const std::exception& failure) {
       log(log_level::error, "a function given to context::post threw: ", failure.what());
+    } catch (...) {
+      log(log_level::error, "a function given to context::post threw");
     }
   }
 
