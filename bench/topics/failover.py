@@ -35,7 +35,12 @@ def through_a_fault(fault: str, start_stream: Callable[[Trial, float], Stream]) 
         stream.wait_until_flowing()
         time.sleep(SETTLE)
         failed = time.monotonic()
-        bed.cables(fault, cable)
+        if fault == "mute":
+            # The receiver's end first. The other way round the sender would stop, with nothing lost.
+            bed.cables("mute", cable, 1)
+            bed.cables("mute", cable, 0)
+        else:
+            bed.cables(fault, cable)
         time.sleep(trial.seconds)
         plugged = time.monotonic()
         rejoin = time_to_carry_data(bed, cable)
