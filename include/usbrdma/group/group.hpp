@@ -171,12 +171,14 @@ class group {
     return detail::collectives::perform(state_, request);
   }
 
+  // Not local to `split`: GCC 12 crashes on a coroutine's local type in a precompiled header.
+  struct choice {
+    std::int32_t color;
+    std::uint32_t number;
+  };
+
   static task<group> split(shared_state parent, std::shared_ptr<detail::lineage> family,
                            int color) {
-    struct choice {
-      std::int32_t color;
-      std::uint32_t number;
-    };
     detail::membership& old = parent->group();
     const choice own{color, family->propose_number()};
     detail::per_rank<choice> choices(old.size());
