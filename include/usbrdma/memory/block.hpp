@@ -22,6 +22,8 @@ class registration : immovable {
 
   std::uint32_t local_key = 0;
   std::uint32_t remote_key = 0;
+  /// False for a region that was adopted as const, whose owner may still receive into the memory.
+  bool writable = true;
 };
 
 /// A device with which memory is registered. Before it goes, it calls `memory_registry::forget`.

@@ -246,7 +246,7 @@ class receiver : immovable {
     for (const auto& each : below_->links.all()) {
       if (!takes_data(*each) || each->traits().max_direct == 0) continue;
       const registration* entry = each->carrier().registration_for(target);
-      if (entry != nullptr) keys.add({each->id(), entry->remote_key});
+      if (entry != nullptr && entry->writable) keys.add({each->id(), entry->remote_key});
     }
     inbound& transfer = inbounds_.make();
     transfer.id = recv.mark = ++serials_;

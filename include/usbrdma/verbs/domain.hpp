@@ -104,7 +104,9 @@ class verbs_domain final : public memory_domain,
     unsigned flags = block.writable() ? IBV_ACCESS_LOCAL_WRITE : 0;
     if (block.writable() && reach_ == regions::writable_by_peers) flags |= IBV_ACCESS_REMOTE_WRITE;
     try {
-      return std::make_unique<verbs_registration>(pin(block.memory(), flags, &block), nullptr);
+      auto made = std::make_unique<verbs_registration>(pin(block.memory(), flags, &block), nullptr);
+      made->writable = block.writable();
+      return made;
     } catch (const error& refusal) {
       announce("copying through a small pool, because of ", refusal.what());
       return nullptr;
@@ -124,16 +126,19 @@ class verbs_domain final : public memory_domain,
 class pinned_buffer {
  public:
   pinned_buffer(verbs_domain& domain, std::size_t size, unsigned flags = IBV_ACCESS_LOCAL_WRITE)
-      : pages_(mapping::anonymous(size)),
-        memory_(pages_.pages().first(size)),
+      : pages_(std::make_shared<mapping>(mapping::anonymous(size))),
+        memory_(pages_->pages().first(size)),
         registered_(domain.pin(memory_, flags)) {}
 
   bytes memory() const noexcept { return memory_; }
   std::uint32_t local_key() const noexcept { return registered_->lkey; }
   std::uint32_t remote_key() const noexcept { return registered_->rkey; }
 
+  /// Keeps the memory mapped, though not registered, for as long as the result lives.
+  std::shared_ptr<const mapping> keep_mapped() const noexcept { return pages_; }
+
  private:
-  mapping pages_;
+  std::shared_ptr<mapping> pages_;
   bytes memory_;
   verbs_handle<ibv_mr> registered_;
 };

@@ -184,9 +184,8 @@ class work_queues final : public verbs_driver {
     bytes memory = work.request_.memory;
     memory = memory.first(std::min(memory.size(), connection().facts().max_message));
     if (memory.empty()) return;
-    const memory_block* block = loop().memory()->find(memory);
-    const bool fit = block != nullptr && (block->writable() || !work.fills_memory());
-    if (const registration* keys = fit ? connection().domain().registration_for(memory) : nullptr) {
+    const registration* keys = connection().domain().registration_for(memory);
+    if (keys != nullptr && (keys->writable || !work.fills_memory())) {
       work.piece_ = piece_of(memory, keys->local_key);
       return;
     }
