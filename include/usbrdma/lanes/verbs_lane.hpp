@@ -2,6 +2,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -130,6 +131,13 @@ class verbs_lane final : public lane, public verbs_driver, flusher {
  private:
   enum class kind : std::uint8_t { message, direct, receive };
 
+  /// A message that was sent for the sake of the device's acknowledgement.
+  struct probe {
+    std::uint64_t end = 0;
+    time_point unanswered_at;
+    time_point awaited_until;
+  };
+
   /// A peer waits about twice this for an answer before it fences the lane to take back a write.
   static constexpr duration freshness = std::chrono::milliseconds(25);
 
@@ -236,9 +244,11 @@ class verbs_lane final : public lane, public verbs_driver, flusher {
 
   /// Returns whether there is cause to poll again.
   bool deliver() noexcept {
-    if (probe_end_ != 0 && sender_.released(probe_end_)) {
-      vouched_ = last_look_;  // It had not been acknowledged then.
-      probe_end_ = 0;
+    if (probe_ && sender_.released(probe_->end)) {
+      vouched_ = probe_->unanswered_at;
+      probe_.reset();
+    } else if (probe_) {
+      probe_->unanswered_at = std::max(probe_->unanswered_at, loop().now());
     }
     bool delivered = false;
     while (live() && receiver_.has_message() && may_deliver()) {
@@ -246,20 +256,28 @@ class verbs_lane final : public lane, public verbs_driver, flusher {
       if (!data.empty()) sink_->receive(data);
       delivered = true;
     }
-    last_look_ = loop().now();
-    if (!receiver_.has_message()) vouched_ = last_look_;
-    return delivered || probe_end_ != 0;
+    if (delivered) probed_in_vain_ = false;
+    if (!receiver_.has_message()) vouched_ = std::max(vouched_, loop().now());
+    return delivered || probe_.has_value();
   }
 
   /// What has waited here for long may hold writes that the peer has since taken back by fencing.
   /// A fenced queue pair acknowledges nothing, so an acknowledged message shows that it has not.
   bool may_deliver() noexcept {
     if (!sink_->fears_stale_writes() || clock::now() - vouched_ < freshness) return true;
-    if (probe_end_ != 0 || !healthy()) return false;
+    if (probe_ || !healthy()) return false;
     if (!sender_.is_open() && !open_message(pipe_sender::purpose::probe)) return false;
+    const time_point now = clock::now();
     flush();
-    probe_end_ = sender_.end();
+    const duration wait = std::exchange(probed_in_vain_, true) ? freshness / 2 : duration::zero();
+    probe_ = probe{sender_.end(), now, now + wait};
     return false;
+  }
+
+  /// A loop that computes for long after every pass would find each answer stale. So the answer to
+  /// a second probe is waited for on the spot.
+  bool insists() const noexcept override {
+    return probe_ && healthy() && clock::now() < probe_->awaited_until;
   }
 
   void report_failure() noexcept {
@@ -290,8 +308,8 @@ class verbs_lane final : public lane, public verbs_driver, flusher {
 
   /// When the messages that wait here were last known to be wanted by their sender.
   time_point vouched_ = loop().now();
-  time_point last_look_;
-  std::uint64_t probe_end_ = 0;
+  std::optional<probe> probe_;
+  bool probed_in_vain_ = false;
 
   std::string failure_;
   bool reported_ = false;

@@ -11,7 +11,8 @@
 
 namespace usbrdma::detail {
 
-/// One lane's registered buffers, which belong to its connection.
+/// One lane's registered buffers. The registration ends with the connection, on another thread, but
+/// the pages stay: a lane can be fenced while its engine is still reading a message in them.
 class pipe_pool : immovable {
  public:
   /// Takes the largest size that leaves most of the memlock limit for regions and later lanes, and
@@ -23,7 +24,10 @@ class pipe_pool : immovable {
       const bool last = &choice == &sizes.back();
       if (choice.total() > share && !last) continue;
       try {
-        buffer_ = &connection.add_buffer(choice.total());
+        const pinned_buffer& buffer = connection.add_buffer(choice.total());
+        pages_ = buffer.keep_mapped();
+        memory_ = buffer.memory();
+        key_ = buffer.local_key();
         size_ = choice;
         in_process() += choice.total();
         return;
@@ -40,9 +44,9 @@ class pipe_pool : immovable {
   ~pipe_pool() { in_process() -= size_.total(); }
 
   pipe_shape shape() const noexcept { return size_.slots; }
-  bytes slots() const noexcept { return buffer_->memory().first(size_.slots.size()); }
-  bytes ring() const noexcept { return buffer_->memory().last(size_.ring); }
-  std::uint32_t key() const noexcept { return buffer_->local_key(); }
+  bytes slots() const noexcept { return memory_.first(size_.slots.size()); }
+  bytes ring() const noexcept { return memory_.last(size_.ring); }
+  std::uint32_t key() const noexcept { return key_; }
 
  private:
   struct size {
@@ -63,7 +67,9 @@ class pipe_pool : immovable {
     return total;
   }
 
-  pinned_buffer* buffer_ = nullptr;
+  std::shared_ptr<const mapping> pages_;
+  bytes memory_;
+  std::uint32_t key_ = 0;
   size size_;
 };
 

@@ -98,13 +98,9 @@ class verbs_driver : source, readiness_listener, timer, verbs_disposal::observer
   }
 
   bool poll() noexcept final {
-    if (!live()) return false;
-    std::array<ibv_wc, 128> done;
-    const int count = connection_->poll(done);
-    if (count < 0) return broken("the completion queue has failed");
-    // Whether or not its event arrives, a completion has used up the request for one.
-    if (count > 0) event_requested_ = false;
-    return advance(std::span(done).first(static_cast<std::size_t>(count))) || count > 0;
+    bool worked = live() && poll_once();
+    while (live() && insists()) worked |= poll_once();
+    return worked;
   }
 
   /// Stops polling and destroys the connection off the loop. Returns true if that is over already,
@@ -132,9 +128,20 @@ class verbs_driver : source, readiness_listener, timer, verbs_disposal::observer
 
   /// Takes what a poll found, which may be nothing. Returns whether it did other work too.
   virtual bool advance(std::span<const ibv_wc> done) noexcept = 0;
+  /// Whether to poll again before the loop may do anything else. It must soon say no.
+  virtual bool insists() const noexcept { return false; }
   /// The device can no longer report completions.
   virtual void on_broken(std::string_view reason) noexcept = 0;
   virtual void on_fenced() noexcept = 0;
+
+  bool poll_once() noexcept {
+    std::array<ibv_wc, 128> done;
+    const int count = connection_->poll(done);
+    if (count < 0) return broken("the completion queue has failed");
+    // Whether or not its event arrives, a completion has used up the request for one.
+    if (count > 0) event_requested_ = false;
+    return advance(std::span(done).first(static_cast<std::size_t>(count))) || count > 0;
+  }
 
   bool broken(std::string_view reason) noexcept {
     on_broken(reason);
@@ -146,7 +153,7 @@ class verbs_driver : source, readiness_listener, timer, verbs_disposal::observer
       return !broken("ibv_req_notify_cq failed");
     }
     // Arming does not report completions that are already queued, so poll once more.
-    if (poll()) return false;
+    if (poll() || !live()) return false;
     watch_->arm(direction::in);
     loop_->timers().set(*this, loop_->now() + first_look);
     return true;

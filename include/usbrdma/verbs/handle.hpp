@@ -31,7 +31,8 @@ inline std::string size_text(std::size_t size) {
 
 /// The error for a `call` that failed with the errno `number`.
 inline error verbs_failure(std::string_view device, std::string_view call, int number) {
-  if (number == ENOMEM && memlock_limit() != SIZE_MAX) {
+  const bool no_room = number == ENOMEM || (number == EPERM && memlock_limit() == 0);
+  if (no_room && memlock_limit() != SIZE_MAX) {
     return {errc::limit_exceeded,
             concat(device, ": ", call, ": the memlock limit is ", size_text(memlock_limit()),
                    ". Raise it with `ulimit -l unlimited`.")};
