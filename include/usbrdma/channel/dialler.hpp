@@ -146,9 +146,20 @@ class dialler : public std::enable_shared_from_this<dialler>, immovable {
            });
   }
 
+  /// A wrong guess on RDMA holds a helper thread for a second, so likely routes try a port first.
+  bool gives_way(const route& way) const noexcept {
+    if (way.ends.likely || way.ends.local.kind != lane_kind::verbs) return false;
+    return std::any_of(routes_.begin(), routes_.end(), [&](const route& other) {
+      return other.ends.likely && !other.tried &&
+             (same_place(other.ends.local, way.ends.local) ||
+              same_place(other.ends.remote, way.ends.remote));
+    });
+  }
+
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the frame keeps `self` alive.
   task<> maintain(std::shared_ptr<dialler> /*self*/, route& way) {
     if (!way.ends.likely) co_await sleep(head_start);
+    while (gives_way(way)) co_await channel_->changed().wait();
     duration pause{};
     time_point opened = clock::now();
     // A route that has worked is never forgotten: the news of its return might need that very
