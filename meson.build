@@ -42,6 +42,9 @@ endif
 if get_option('examples')
   subdir('examples')
 endif
+if get_option('bench') or get_option('tests')
+  subdir('tests/verbs/model')
+endif
 if get_option('bench')
   subdir('bench')
 endif

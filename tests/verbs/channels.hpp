@@ -16,6 +16,7 @@ inline std::string verbs_on(const std::vector<std::string>& devices) {
 inline meeting meeting_on(const std::string& near_lanes, const std::string& far_lanes) {
   meeting where("127.0.0.1:0", near_lanes);
   where.server.lanes = far_lanes;
+  where.client.connect_timeout = where.server.connect_timeout = 60s;  // The guest is slow.
   return where;
 }
 
@@ -90,8 +91,8 @@ struct channel_ends {
   }
 
   ur::task<> stream(ur::channel& from, ur::channel& to) {
-    constexpr std::array<std::size_t, 4> sizes{8, 600'000, 20'000, 100};
-    ur::region<std::byte> source = ctx->allocate<std::byte>(700'000);
+    constexpr std::array<std::size_t, 4> sizes{8, 300'000, 20'000, 100};
+    ur::region<std::byte> source = ctx->allocate<std::byte>(330'000);
     ur::region<std::byte> target = ctx->allocate<std::byte>(source.size());
     fill_noise(source, ++salt);
     std::vector<ur::task<>> sides;

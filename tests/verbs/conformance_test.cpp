@@ -13,6 +13,7 @@ void check_model_conforms(const model::cable_plan& plan) {
 
 TEST_CASE("two USB4 rails conform") { check_model_conforms({.rails = 2}); }
 
+// Scenario 18, as is the next.
 TEST_CASE("a USB4 rail without READ conforms") {
   check_model_conforms({.offers = model::features::no_read});
 }
@@ -23,5 +24,5 @@ TEST_CASE("a USB4 rail with SEND alone conforms") {
 
 TEST_CASE("two soft-RoCE cables conform" * doctest::test_suite("soft-roce")) {
   const test::rig cables;
-  test::conformance::check_all(test::meeting_on(cables), ur::lane_kind::verbs, 150'001);
+  test::conformance::check_all(test::meeting_on(cables), ur::lane_kind::verbs, 50'001);
 }

@@ -28,10 +28,12 @@ class noting_end final : ur::detail::lane_sink {
   std::string failure;
   bool is_fenced = false;
   bool fearful = false;
+  bool fences_on_receipt = false;
   std::unique_ptr<ur::detail::lane> lane;
 
  private:
   void receive(ur::detail::const_bytes data) noexcept override {
+    if (fences_on_receipt && !lane->fence()) lane->await_fence();
     received.insert(received.end(), data.begin(), data.end());
   }
   ur::detail::bytes landing() noexcept override { return {}; }
@@ -94,6 +96,33 @@ RIG_TEST("bytes that waited while the loop was away are dropped if their sender 
   }
 }
 
+MODEL_TEST("a loop that computes after every pass still gets the bytes that waited") {
+  fabric.add_cable({});
+  test::verbs_ends ends = co_await test::shake_hands(ctx, "usb4_rdma0", "usb4_rdma5");
+  noting_end near(ends.near);
+  noting_end far(ends.far);
+  far.fearful = true;
+  const std::vector<std::byte> data = test::noise(10, 4);
+  near.send(data);
+  for (int pass = 0; pass < 100 && far.received.empty(); ++pass) {
+    std::this_thread::sleep_for(30ms);
+    co_await ctx.sleep(0ms);
+  }
+  CHECK(test::same_bytes(far.received, data));
+}
+
+MODEL_TEST("a message stays readable when its receiver fences the lane in the middle of it") {
+  fabric.add_cable({});
+  test::verbs_ends ends = co_await test::shake_hands(ctx, "usb4_rdma0", "usb4_rdma5");
+  noting_end near(ends.near);
+  noting_end far(ends.far);
+  far.fences_on_receipt = true;
+  const std::vector<std::byte> data = test::noise(1000, 5);
+  near.send(data);
+  co_await test::eventually(ctx, [&] { return !far.received.empty(); });
+  CHECK(test::same_bytes(far.received, data));
+}
+
 MODEL_TEST("a fence destroys the queue pair off the loop, and the last one closes the device") {
   fabric.add_cable({.rails = 2});
   test::verbs_ends first = co_await test::shake_hands(ctx, "usb4_rdma0", "usb4_rdma5");
@@ -115,6 +144,7 @@ MODEL_TEST("a fence destroys the queue pair off the loop, and the last one close
   CHECK(fabric.live() == model::live_objects{});
 }
 
+// Scenario 22.
 MODEL_TEST("a write that the cable held back cannot land once the target has fenced") {
   fabric.add_cable({});
   test::verbs_ends ends = co_await test::shake_hands(ctx, "usb4_rdma0", "usb4_rdma5");

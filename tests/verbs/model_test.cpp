@@ -2,6 +2,8 @@
 
 #include "verbs/rig.hpp"
 
+void model::report(const std::string& fault) { FAIL_CHECK(fault); }
+
 namespace {
 
 /// Two connected queue pairs, driven with no loop, over which a test may do wrong.

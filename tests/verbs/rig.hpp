@@ -17,9 +17,11 @@
 
 namespace test {
 
+inline bool succeeds(const std::string& command) { return std::system(command.c_str()) == 0; }
+
 inline void shell(const std::string& command) {
   INFO(command);
-  REQUIRE(std::system(command.c_str()) == 0);
+  REQUIRE(succeeds(command));
 }
 
 class rig {
@@ -60,7 +62,8 @@ class rig {
   /// Makes the cable's devices go. They are still on their way out while anything has them open.
   void remove(int cable) {
     if (model_) return model_->remove(cable);
-    shell(ur::detail::concat("ip link delete l", cable, "a"));
+    // The command does not end until the loop has closed the devices.
+    shell(ur::detail::concat("ip link delete l", cable, "a &"));
   }
 
   bool is_gone(int cable) const {

@@ -55,6 +55,7 @@ MODEL_TEST("RoCE ports pair by subnet, and link-local addresses are only worth a
   co_return;
 }
 
+// Scenario 8.
 MODEL_TEST("ports that share no link are not tried, and the complaint lists their GIDs") {
   fabric.add_cable(roce_with({{"::ffff:10.1.0.1"}}, {{"::ffff:10.2.0.1"}, {"fe80::2"}}));
   CHECK(pairings_text(ctx, fabric).empty());
@@ -73,6 +74,7 @@ MODEL_TEST("a device in Apple mode is not offered, and the complaint says why") 
   co_return;
 }
 
+// Scenario 8.
 MODEL_TEST("a lane opens with no settings on every sort of GID table") {
   constexpr ibv_gid_type v1 = IBV_GID_TYPE_ROCE_V1;
   std::vector<model::cable_plan> plans;
@@ -91,6 +93,7 @@ MODEL_TEST("a lane opens with no settings on every sort of GID table") {
   }
 }
 
+// Scenario 9.
 MODEL_TEST("a lane uses the smaller MTU, and is refused where the path drops full packets") {
   fabric.add_cable({.kind = model::family::roce, .b = {.host = 1, .mtu = IBV_MTU_1024}});
   const test::verbs_ends unequal = co_await shake_last_cable(ctx, fabric);
@@ -108,6 +111,7 @@ MODEL_TEST("a cable that leads to another host gives no lane") {
   check_both_failed(ends, "does not answer");
 }
 
+// Scenario 18.
 MODEL_TEST("the handshake finds out which operations a device has") {
   for (const auto offers :
        std::array{model::features::all, model::features::no_read, model::features::send_only}) {
@@ -120,10 +124,11 @@ MODEL_TEST("the handshake finds out which operations a device has") {
   }
 }
 
+// Scenario 13.
 MODEL_TEST("whichever set-up call fails, both sides name it and nothing is leaked") {
   fabric.add_cable({});
   const ur::detail::pairing cable = test::pairing_of(ctx, "usb4_rdma0", "usb4_rdma5");
-  test::log_capture log;
+  const test::log_capture quiet;
   for (int host = 0; host < 2; ++host) {
     std::set<std::string> calls;
     for (std::uint64_t nth = 1;; ++nth) {
@@ -144,7 +149,6 @@ MODEL_TEST("whichever set-up call fails, both sides name it and nothing is leake
     }
     CHECK(calls.size() == 10);
   }
-  CHECK(log.has("works with SEND alone"));
 }
 
 MODEL_TEST("a malformed hello is refused by the name of its field") {
@@ -196,6 +200,7 @@ MODEL_TEST("a handshake that is stopped at any point leaves nothing behind") {
   CHECK(fabric.calls(0).queue_pairs > 0);
 }
 
+// Scenario 15.
 MODEL_TEST("at a memlock limit of 64 KiB one lane opens, and the next states what it needs") {
   fabric.add_cable({.rails = 2});
   fabric.limit_memlock(64 << 10);

@@ -1,7 +1,6 @@
 // What a test does to the model, and asks of it.
 
 #include <arpa/inet.h>
-#include <doctest/doctest.h>
 
 #include <algorithm>
 #include <atomic>
@@ -16,6 +15,10 @@ namespace model {
 namespace {
 
 std::atomic<world*> active_world{nullptr};
+
+void require(bool holds, const char* what) {
+  if (!holds) throw std::runtime_error(std::string("the model cannot ") + what);
+}
 
 void write_attribute(const std::filesystem::path& file, const std::string& value) {
   std::filesystem::create_directories(file.parent_path());
@@ -89,9 +92,9 @@ ibv_gid parse_gid(const std::string& address) {
 }
 
 fabric::fabric() : world_(std::make_unique<world>()) {
-  REQUIRE(active() == nullptr);
+  require(active() == nullptr, "have two fabrics at once");
   std::string folder = std::filesystem::temp_directory_path() / "usbrdma-model-XXXXXX";
-  REQUIRE(mkdtemp(folder.data()) != nullptr);
+  require(mkdtemp(folder.data()) != nullptr, "make a temporary folder");
   world_->sysfs = folder;
   world_->retransmitter = std::thread([&all = *world_] {
     std::unique_lock lock(all.mutex);
@@ -112,13 +115,15 @@ fabric::~fabric() {
   world_->ending.notify_one();
   world_->retransmitter.join();
   active_world = nullptr;
-  if (world_->saved_memlock) CHECK(setrlimit(RLIMIT_MEMLOCK, &*world_->saved_memlock) == 0);
+  if (world_->saved_memlock && setrlimit(RLIMIT_MEMLOCK, &*world_->saved_memlock) != 0) {
+    report("the memlock limit was not restored");
+  }
   std::error_code ignored;
   std::filesystem::remove_all(world_->sysfs, ignored);
   for (const std::string& breach : world_->breaches) {
-    FAIL_CHECK("breach of the verbs contract: " << breach);
+    report("breach of the verbs contract: " + breach);
   }
-  CHECK_MESSAGE(live() == live_objects{}, "verbs objects were leaked");
+  if (live() != live_objects{}) report("verbs objects were leaked");
 }
 
 int fabric::add_cable(const cable_plan& plan) {
@@ -201,10 +206,10 @@ std::uint64_t fabric::suppressed_notifications() const {
 void fabric::limit_memlock(std::size_t bytes) {
   const std::scoped_lock lock(world_->mutex);
   rlimit limit{};
-  REQUIRE(getrlimit(RLIMIT_MEMLOCK, &limit) == 0);
+  require(getrlimit(RLIMIT_MEMLOCK, &limit) == 0, "read the memlock limit");
   world_->saved_memlock = world_->saved_memlock.value_or(limit);
   limit.rlim_cur = std::min<rlim_t>(bytes, limit.rlim_max);
-  REQUIRE(setrlimit(RLIMIT_MEMLOCK, &limit) == 0);
+  require(setrlimit(RLIMIT_MEMLOCK, &limit) == 0, "lower the memlock limit");
   world_->memlock = bytes;
 }
 

@@ -87,12 +87,15 @@ struct live_objects {
   bool operator==(const live_objects&) const = default;
 };
 
+/// The program defines this, and fails when it is called.
+void report(const std::string& fault);
+
 struct world;
 
 /// Hosts joined by cables, all in this process. Every device is listed to everyone, so a test
 /// gives each side the names of its own.
 ///
-/// The destructor fails the running test for each breach of the driver's contract, and each leak.
+/// The destructor reports each breach of the driver's contract, and each leak.
 class fabric {
  public:
   fabric();
