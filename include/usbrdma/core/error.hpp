@@ -87,8 +87,9 @@ class error_category final : public std::error_category {
 }  // namespace detail
 
 inline std::error_code make_error_code(errc code) noexcept {
-  static const detail::error_category category;
-  return {static_cast<int>(code), category};
+  // Never destroyed, because another thread's loop may still fail while the process exits.
+  static const auto* const category = new detail::error_category;
+  return {static_cast<int>(code), *category};
 }
 
 /// What a failed await throws. `code()` compares with `errc`, or with `std::errc` where the system

@@ -259,8 +259,8 @@ class shm_lane final : public lane, source, readiness_listener {
 
   /// In TCP's words, which the channel knows to be no cause for a warning.
   static const char* peer_gone() noexcept {
-    static const std::string words = std::system_category().message(ECONNRESET);
-    return words.c_str();
+    static const auto* const words = new std::string(std::system_category().message(ECONNRESET));
+    return words->c_str();
   }
 
   event_loop* loop_;
