@@ -28,6 +28,7 @@ inline CLI::Validator parsed_by(std::uint64_t (*parse)(std::string_view)) {
 
 void add_bench_command(CLI::App& app);
 void add_keygen_command(CLI::App& app);
+void add_tunnel_command(CLI::App& app);
 void add_run_command(CLI::App& app);
 void add_doctor_command(CLI::App& app);
 

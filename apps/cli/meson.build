@@ -2,6 +2,7 @@ tool_sources = files(
   'main.cpp',
   'bench.cpp',
   'keygen.cpp',
+  'tunnel.cpp',
   'run.cpp',
   'doctor.cpp',
   'doctor/rdma.cpp',

@@ -1,0 +1,125 @@
+// The frames that the two ends of a tunnel exchange, and the buffers that hold them.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "../options.hpp"
+
+namespace cli::tunnel {
+
+/// What each end sends first.
+struct greeting {
+  bool operator==(const greeting&) const = default;
+
+  std::array<char, 8> service{'t', 'u', 'n', 'n', 'e', 'l'};
+  std::uint64_t version = 1;
+};
+
+/// The start of every frame.
+struct header {
+  enum class kind : std::uint32_t {
+    open,     // From the listening end: a client has come.
+    data,     // `value` numbers the frame within its stream. An empty one is a half-close.
+    credit,   // `value` more data frames may be sent. The first says that the target has answered.
+    reset,    // The stream is over, in both directions.
+    refused,  // The same, because the target was never reached.
+  };
+
+  std::uint64_t stream = 0;
+  kind what = kind::data;
+  std::uint32_t value = 0;
+};
+
+inline constexpr std::size_t frame_size = 256 << 10;
+/// The data frames that one direction of a stream may have between its two sockets.
+inline constexpr std::uint32_t window = 16;
+
+// Small frames have a tag of their own, so that they never wait in line behind large ones.
+inline constexpr std::size_t small_frame = (32 << 10) + sizeof(header);
+inline constexpr ur::tag small_tag(1);
+inline constexpr ur::tag large_tag(2);
+
+/// Keeps some buffers for the next frames, so that an RDMA device registers each only once.
+class frame_pool {
+ public:
+  explicit frame_pool(ur::context& ctx) : ctx_(&ctx) { spare_.reserve(most_spare); }
+
+  ur::region<std::byte> take() {
+    if (spare_.empty()) return ctx_->allocate<std::byte>(frame_size);
+    ur::region<std::byte> last = std::move(spare_.back());
+    spare_.pop_back();
+    return last;
+  }
+
+  void give_back(ur::region<std::byte> used) noexcept {
+    if (spare_.size() < most_spare) spare_.push_back(std::move(used));
+  }
+
+ private:
+  static constexpr std::size_t most_spare = 128;
+
+  ur::context* ctx_;
+  std::vector<ur::region<std::byte>> spare_;
+};
+
+/// A header and a payload, in a buffer that goes back to its pool.
+class frame {
+ public:
+  explicit frame(frame_pool& pool) : pool_(&pool), memory_(pool.take()) {}
+
+  frame(frame&& other) noexcept
+      : pool_(std::exchange(other.pool_, nullptr)),
+        memory_(std::move(other.memory_)),
+        size_(other.size_) {}
+
+  ~frame() {
+    if (pool_ != nullptr) pool_->give_back(std::move(memory_));
+  }
+
+  std::span<std::byte> bytes() noexcept { return {memory_.data(), size_}; }
+  std::span<std::byte> payload() noexcept { return bytes().subspan(sizeof(header)); }
+  void shorten_to(std::size_t size) noexcept { size_ = size; }
+
+  header head() const noexcept {
+    header found;
+    std::memcpy(&found, memory_.data(), sizeof found);
+    return found;
+  }
+
+  void set_head(const header& value) noexcept { std::memcpy(memory_.data(), &value, sizeof value); }
+
+ private:
+  frame_pool* pool_;
+  ur::region<std::byte> memory_;
+  std::size_t size_ = frame_size;
+};
+
+/// Sends frames on behalf of streams. A frame that has been handed over goes out even if its stream
+/// ends, so nothing is ever cancelled half way.
+class outbox {
+ public:
+  outbox(ur::channel& peer, ur::scope& tasks) : peer_(&peer), tasks_(&tasks) {}
+
+  void send(const header& bare) { tasks_->spawn(peer_->send_value(bare, small_tag)); }
+  void send(frame data) { tasks_->spawn(deliver(std::move(data))); }
+
+ private:
+  ur::task<> deliver(frame data) {
+    co_await peer_->send(data.bytes(), data.bytes().size() <= small_frame ? small_tag : large_tag);
+  }
+
+  ur::channel* peer_;
+  ur::scope* tasks_;
+};
+
+inline void expect(bool holds, const char* what) {
+  if (holds) return;
+  throw ur::error(ur::errc::protocol_error, std::string("the far end of the tunnel sent ") + what);
+}
+
+}  // namespace cli::tunnel
