@@ -38,6 +38,7 @@ subdir('packaging')
 subdir('tests/precompiled')
 if get_option('tools')
   subdir('apps/cli')
+  subdir('apps/nccl_plugin')
 endif
 if get_option('examples')
   subdir('examples')

@@ -44,4 +44,5 @@ subdir('threads')
 
 if get_option('tools')
   subdir('cli')
+  subdir('nccl')
 endif

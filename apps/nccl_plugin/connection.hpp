@@ -1,0 +1,137 @@
+// What the host's threads and the plugin's loop share: connections, their requests, and listeners.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <deque>
+#include <limits>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <stop_token>
+
+#include "report.hpp"
+
+namespace nccl {
+
+/// One `isend` or `irecv`. While it is pending its plain members are the loop's, else the host's.
+struct request {
+  enum class stage { free, pending, done };
+
+  void finish(status how) noexcept {
+    outcome = how;
+    now.store(stage::done, std::memory_order_release);
+    now.notify_all();
+  }
+
+  std::atomic<stage> now = stage::free;
+  std::atomic<const void*> registration = nullptr;
+  std::span<std::byte> buffer;  // Once it is done, the part that the message filled.
+  status outcome = status::success;
+};
+
+class peer;
+
+/// One end of a stream of messages that goes one way.
+struct connection : std::enable_shared_from_this<connection> {
+  enum class role { sender, receiver };
+
+  explicit connection(role side) : side(side) {}
+
+  /// Null if every request is in use.
+  request* claim(std::span<std::byte> buffer, const void* registration) noexcept {
+    for (request& each : requests) {
+      auto expected = request::stage::free;
+      if (!each.now.compare_exchange_strong(expected, request::stage::pending)) continue;
+      each.buffer = buffer;
+      each.registration = registration;
+      return &each;
+    }
+    return nullptr;
+  }
+
+  bool is_using(const void* registration) const noexcept {
+    return std::ranges::any_of(requests, [&](const request& each) {
+      return each.now == request::stage::pending && each.registration == registration;
+    });
+  }
+
+  void wait_until_idle() const noexcept {
+    for (const request& each : requests) each.now.wait(request::stage::pending);
+  }
+
+  /// Refuses all further requests. Only the first cause is logged.
+  status fail(const std::exception& cause) noexcept {
+    const status code = status_of(cause);
+    if (failure == status::success) {
+      warn(cause.what());
+      failure = code;
+    }
+    return code;
+  }
+
+  const role side;
+  std::array<request, max_requests> requests;
+  std::atomic<bool> opened = false;
+  std::atomic<status> failure = status::success;
+  std::shared_ptr<connection> hosts_reference;  // From `connect` or `accept` until it is closed.
+
+  // The rest is the loop's alone.
+  std::shared_ptr<peer> via;
+  std::uint32_t id = 0;       // The sender chooses it.
+  std::uint64_t started = 0;  // Messages, which are numbered from zero.
+  std::size_t running = 0;
+  std::stop_source stop;
+  bool abandoned = false;  // Whether this end has given up.
+  bool peer_has_closed = false;
+  std::uint64_t sent_in_all = 0;  // Known to a receiver once the peer has closed.
+  std::uint64_t first_missed = std::numeric_limits<std::uint64_t>::max();
+};
+
+using shared_connection = std::shared_ptr<connection>;
+
+/// The listeners, each with the connections that wait for its `accept`. Any thread may use it.
+class lobby {
+ public:
+  void open(std::uint64_t listener) {
+    const std::lock_guard lock(mutex_);
+    waiting_.try_emplace(listener);
+  }
+
+  /// False if there is no such listener.
+  bool offer(std::uint64_t listener, const shared_connection& arrival) {
+    const std::lock_guard lock(mutex_);
+    const auto found = waiting_.find(listener);
+    if (found == waiting_.end() || found->second.size() == max_backlog) return false;
+    found->second.push_back(arrival);
+    return true;
+  }
+
+  shared_connection take(std::uint64_t listener) {
+    const std::lock_guard lock(mutex_);
+    std::deque<shared_connection>& queue = waiting_.at(listener);
+    if (queue.empty()) return nullptr;
+    shared_connection next = std::move(queue.front());
+    queue.pop_front();
+    return next;
+  }
+
+  /// Returns the connections that nobody took.
+  std::deque<shared_connection> close(std::uint64_t listener) {
+    const std::lock_guard lock(mutex_);
+    std::deque<shared_connection> left = std::move(waiting_.at(listener));
+    waiting_.erase(listener);
+    return left;
+  }
+
+ private:
+  static constexpr std::size_t max_backlog = 1024;
+
+  std::mutex mutex_;
+  std::map<std::uint64_t, std::deque<shared_connection>> waiting_;
+};
+
+}  // namespace nccl

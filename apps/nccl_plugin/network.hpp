@@ -1,0 +1,212 @@
+// This machine's interfaces and RDMA devices, as NCCL_SOCKET_IFNAME and NCCL_IB_HCA narrow them.
+#pragma once
+
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <fstream>
+#include <memory>
+#include <set>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include <usbrdma/verbs/device.hpp>
+
+#include "report.hpp"
+
+namespace nccl {
+
+inline std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+inline std::vector<std::string> comma_list(const std::string& text) {
+  std::vector<std::string> items;
+  std::istringstream stream(text);
+  for (std::string item; std::getline(stream >> std::ws, item, ',');) {
+    item.erase(item.find_last_not_of(' ') + 1);
+    if (!item.empty()) items.push_back(item);
+  }
+  return items;
+}
+
+/// NCCL's way to choose devices: a comma list of prefixes. A leading `^` excludes them, and then
+/// `=` makes them whole names. What follows a colon is a port, which lanes do not tell apart.
+class name_filter {
+ public:
+  explicit name_filter(std::string text) {
+    excludes_ = text.starts_with('^');
+    if (excludes_) text.erase(0, 1);
+    exact_ = text.starts_with('=');
+    if (exact_) text.erase(0, 1);
+    for (const std::string& item : comma_list(text)) {
+      names_.push_back(item.substr(0, item.find(':')));
+    }
+  }
+
+  bool is_set() const noexcept { return !names_.empty(); }
+
+  bool allows(const std::string& name) const {
+    const auto matches = [&](const std::string& each) {
+      return exact_ ? name == each : name.starts_with(each);
+    };
+    return !is_set() || std::ranges::any_of(names_, matches) != excludes_;
+  }
+
+ private:
+  std::vector<std::string> names_;
+  bool excludes_ = false;
+  bool exact_ = false;
+};
+
+/// Four bytes or sixteen.
+using ip_address = std::vector<std::uint8_t>;
+
+inline std::string with_port(const ip_address& address, std::uint16_t port) {
+  const bool v4 = address.size() == 4;
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  if (::inet_ntop(v4 ? AF_INET : AF_INET6, address.data(), text.data(), text.size()) == nullptr) {
+    throw std::system_error(errno, std::system_category(), "inet_ntop");
+  }
+  const std::string host = text.data();
+  return (v4 ? host : "[" + host + "]") + ":" + std::to_string(port);
+}
+
+struct local_address {
+  bool is_on_link_with(const ip_address& other) const {
+    if (other.size() != host.size()) return false;
+    for (std::size_t i = 0; i < host.size(); ++i) {
+      if (((host[i] ^ other[i]) & mask[i]) != 0) return false;
+    }
+    return true;
+  }
+
+  std::string interface;
+  ip_address host;
+  ip_address mask;
+};
+
+inline ip_address bytes_of(const sockaddr& address) {
+  if (address.sa_family == AF_INET) {
+    const auto bytes = std::bit_cast<std::array<std::uint8_t, 4>>(
+        reinterpret_cast<const sockaddr_in&>(address).sin_addr);
+    return {bytes.begin(), bytes.end()};
+  }
+  const auto& bytes = reinterpret_cast<const sockaddr_in6&>(address).sin6_addr.s6_addr;
+  return {std::begin(bytes), std::end(bytes)};
+}
+
+/// The addresses that another machine could dial: IPv4 first, and a LAN's before a direct cable's.
+inline std::vector<local_address> local_addresses() {
+  ifaddrs* first = nullptr;
+  if (::getifaddrs(&first) != 0) {
+    throw std::system_error(errno, std::system_category(), "cannot list the network interfaces");
+  }
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, ::freeifaddrs);
+  std::vector<local_address> found;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || entry->ifa_netmask == nullptr) continue;
+    if (entry->ifa_addr->sa_family != AF_INET && entry->ifa_addr->sa_family != AF_INET6) continue;
+    if ((entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP) continue;
+    const ip_address host = bytes_of(*entry->ifa_addr);
+    const bool needs_scope = host.size() == 16 && host[0] == 0xfe && (host[1] & 0xc0) == 0x80;
+    if (needs_scope) continue;
+    const std::string name = entry->ifa_name;
+    found.push_back({name.substr(0, name.find(':')), host, bytes_of(*entry->ifa_netmask)});
+  }
+  std::ranges::sort(
+      found, {}, [](const local_address& each) { return std::pair(each.host.size(), each.mask); });
+  return found;
+}
+
+/// What the environment lets the plugin use. It is read once.
+class network {
+ public:
+  network() {
+    const auto allowed = [this](const std::string& name) { return interfaces_.allows(name); };
+    if (std::ranges::none_of(interface_names(), allowed)) {
+      throw fault(status::invalid_usage, "NCCL_SOCKET_IFNAME is '" +
+                                             variable("NCCL_SOCKET_IFNAME") +
+                                             "', which leaves no interface of this machine");
+    }
+  }
+
+  /// For `channel_options::lanes`: USBRDMA_LANES, with a bare `tcp` or `verbs` narrowed.
+  std::string lanes() const {
+    if (!interfaces_.is_set() && !devices_.is_set()) return "";
+    std::vector<std::string> wanted = comma_list(variable("USBRDMA_LANES"));
+    if (wanted.empty()) wanted = {"tcp", "verbs", "shm"};
+    std::string list;
+    for (const std::string& item : wanted) {
+      for (const std::string& lane : narrow(item)) list += (list.empty() ? "" : ",") + lane;
+    }
+    if (!list.empty()) return list;
+    throw fault(status::invalid_usage,
+                "NCCL_IB_HCA leaves no RDMA device, and USBRDMA_LANES allows nothing else");
+  }
+
+  /// Where a peer can make first contact. Unasked, that is not on the bridges of containers and
+  /// virtual machines, which have the same address everywhere.
+  std::vector<local_address> addresses() const {
+    const name_filter usual("^docker,virbr,br-");
+    const name_filter& filter = interfaces_.is_set() ? interfaces_ : usual;
+    std::vector<local_address> found = local_addresses();
+    std::erase_if(found, [&](const local_address& each) { return !filter.allows(each.interface); });
+    return found;
+  }
+
+  /// The sum of the interfaces' speeds in Mb/s, from which the host chooses its algorithms.
+  int speed() const {
+    constexpr int when_unknown = 10'000;
+    std::set<std::string> names;
+    for (const local_address& each : addresses()) names.insert(each.interface);
+    int sum = 0;
+    for (const std::string& name : names) {
+      int rate = 0;
+      if (std::ifstream("/sys/class/net/" + name + "/speed") >> rate) sum += std::max(rate, 0);
+    }
+    return sum > 0 ? sum : when_unknown;
+  }
+
+ private:
+  static std::vector<std::string> interface_names() {
+    using entry = struct if_nameindex;
+    const std::unique_ptr<entry, void (*)(entry*)> all(::if_nameindex(), ::if_freenameindex);
+    if (!all) throw std::system_error(errno, std::system_category(), "if_nameindex");
+    std::vector<std::string> names;
+    for (const entry* each = all.get(); each->if_index != 0; ++each) {
+      names.emplace_back(each->if_name);
+    }
+    return names;
+  }
+
+  std::set<std::string> narrow(const std::string& item) const {
+    std::set<std::string> lanes;
+    if (item == "tcp" && interfaces_.is_set()) {
+      lanes.insert("tcp:lo");  // The way to this machine's other ranks.
+      for (const std::string& name : interface_names()) {
+        if (interfaces_.allows(name)) lanes.insert("tcp:" + name);
+      }
+    } else if (item == "verbs" && devices_.is_set()) {
+      for (const ur::verbs::device_info& port : ur::verbs::device::list()) {
+        if (devices_.allows(port.name)) lanes.insert("verbs:" + port.name);
+      }
+    } else if (name_filter("=tcp,verbs,shm").allows(item.substr(0, item.find(':')))) {
+      lanes.insert(item);
+    } else {
+      throw fault(status::invalid_usage, "USBRDMA_LANES has '" + item + "', which is no lane");
+    }
+    return lanes;
+  }
+
+  name_filter interfaces_{variable("NCCL_SOCKET_IFNAME")};
+  name_filter devices_{variable("NCCL_IB_HCA")};
+};
+
+}  // namespace nccl

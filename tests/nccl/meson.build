@@ -1,0 +1,18 @@
+plugin_tests = executable(
+  'plugin',
+  'plugin_test.cpp',
+  cpp_args: '-DPLUGIN="@0@"'.format(nccl_plugin.full_path()),
+  include_directories: '../../apps/nccl_plugin',
+  dependencies: [test_support, dependency('dl')],
+)
+test('nccl plugin', plugin_tests, args: '--test-suite-exclude=soft-roce', depends: nccl_plugin)
+test(
+  'nccl plugin in the guest',
+  rdma_guest,
+  args: [plugin_tests, '--test-suite=soft-roce', '--no-colors'],
+  depends: nccl_plugin,
+  suite: 'guest',
+  timeout: 60,
+  is_parallel: false,
+  priority: -1,
+)
