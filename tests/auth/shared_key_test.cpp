@@ -8,10 +8,10 @@ namespace {
 
 using shared_authenticator = std::shared_ptr<const ur::authenticator>;
 
-ur::channel_options keyed(shared_authenticator key) {
+ur::channel_options keyed(shared_authenticator key, std::string lanes = "tcp") {
   ur::channel_options options;
   options.authenticator = std::move(key);
-  options.lanes = "tcp";
+  options.lanes = std::move(lanes);
   return options;
 }
 
@@ -60,7 +60,7 @@ class credulous final : public ur::authenticator {
   shared_authenticator key_ = fresh_key();
 };
 
-/// Passes on to a real key, and counts the proofs that it accepts.
+/// Passes on to a real key, and counts the proofs that it accepts, up to a quota.
 class counting final : public ur::authenticator {
  public:
   explicit counting(shared_authenticator key) : key_(std::move(key)) {}
@@ -70,11 +70,12 @@ class counting final : public ur::authenticator {
   }
 
   bool verify(std::span<const std::byte> transcript, const proof& claim) const override {
-    const bool good = key_->verify(transcript, claim);
+    const bool good = accepted < quota && key_->verify(transcript, claim);
     accepted += good ? 1 : 0;
     return good;
   }
 
+  std::size_t quota = SIZE_MAX;
   mutable std::size_t accepted = 0;
 
  private:
@@ -129,6 +130,38 @@ ASYNC_TEST("peers with the same key connect, on every lane") {
   // One more for the connection that opens the channel.
   CHECK(calling->accepted > lanes);
   CHECK(listening->accepted > lanes);
+}
+
+ASYNC_TEST("a lane of any kind is refused if its own proof is, though the channel's was good") {
+  const shared_authenticator key = fresh_key();
+  for (const char* lanes : {"tcp", "shm"}) {
+    for (const std::size_t quota : {std::size_t{1}, SIZE_MAX}) {
+      CAPTURE(lanes);
+      CAPTURE(quota);
+      const auto checker = std::make_shared<counting>(key);
+      checker->quota = quota;
+      const ur::channel_options listening = keyed(checker, lanes);
+      const ur::channel_options calling = keyed(key, lanes);
+      ur::listener listener = ur::listen(ctx, "127.0.0.1:0", listening);
+      const auto outcome =
+          co_await ur::attempt(ur::connect(ctx, listener.addresses().front(), calling));
+      CHECK(checker->accepted >= 1);
+      CHECK(static_cast<bool>(outcome) == (quota > 1));
+    }
+  }
+}
+
+ASYNC_TEST("a caller that never proves anything is dropped") {
+  const ur::channel_options options = keyed(fresh_key());
+  ur::listener listener = ur::listen(ctx, "127.0.0.1:0", options);
+  ur::socket idler = co_await ur::socket::connect(ctx, listener.addresses().front());
+  std::string heard;
+  for (bool open = true; open;) {
+    const std::string turn = co_await next_turn(idler);
+    heard += turn;
+    open = !turn.empty();
+  }
+  CHECK(heard.find("timed out") != std::string::npos);
 }
 
 ASYNC_TEST("a caller with another key is refused") {
