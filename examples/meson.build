@@ -8,3 +8,9 @@ test('example placement', placement, args: 'lo')
 tour = executable('tour', 'tour.cpp', dependencies: precompiled)
 test('example tour', find_program('../tests/channel/tour_test.sh'), args: tour)
 test('example tutorial', executable('tutorial', 'tutorial.cpp', dependencies: precompiled))
+
+load_shard = executable(
+  'load_shard',
+  'load_shard.cpp',
+  dependencies: [precompiled, dependency('libsodium'), dependency('libxxhash')],
+)

@@ -30,6 +30,9 @@ int run_command(int argc, char** argv) {
   cli::add_tunnel_command(app);
   cli::add_run_command(app);
   cli::add_doctor_command(app);
+  cli::add_sync_command(app);
+  cli::add_serve_command(app);
+  cli::add_pull_command(app);
 
   // Set last, or every subcommand would inherit it.
   app.footer(environment_help);

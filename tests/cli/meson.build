@@ -13,6 +13,8 @@ foreach name : [
   'test_tunnel',
   'test_run',
   'test_doctor',
+  'test_sync',
+  'test_store',
 ]
   test(
     'tool ' + name.replace('test_', ''),
@@ -21,5 +23,17 @@ foreach name : [
     env: {'USBRDMA_TOOL': usbrdma_tool.full_path()},
     workdir: meson.current_source_dir(),
     depends: usbrdma_tool,
+    timeout: 60,
   )
 endforeach
+
+if get_option('examples')
+  test(
+    'example load_shard',
+    python,
+    args: ['-B', '-m', 'unittest', 'test_load_shard'],
+    env: {'USBRDMA_TOOL': usbrdma_tool.full_path(), 'USBRDMA_LOAD_SHARD': load_shard.full_path()},
+    workdir: meson.current_source_dir(),
+    depends: [usbrdma_tool, load_shard],
+  )
+endif

@@ -1,0 +1,67 @@
+#include <array>
+#include <cstdio>
+#include <memory>
+#include <string>
+
+#include <usbrdma/models/pull.hpp>
+
+#include "commands.hpp"
+#include "options.hpp"
+#include "transfer_view.hpp"
+
+namespace {
+
+struct pull_arguments {
+  std::string store;
+  std::string name;
+  std::string cache;
+  ur::models::pull_options options;
+  bool unpin = false;
+  bool json = false;
+};
+
+ur::models::cached_model pull_with_progress(const pull_arguments& given) {
+  cli::progress_bar bar(/*logged=*/!given.json);
+  ur::models::pull_options options = given.options;
+  options.cache = given.cache;
+  options.channel = cli::channel_options();
+  options.on_progress = [&](std::uint64_t done, std::uint64_t total) { bar.update(done, total); };
+  ur::context ctx;
+  return ctx.run(ur::models::pull(ctx, given.store, given.name, options));
+}
+
+void pull_model(const pull_arguments& given) {
+  if (given.unpin) return ur::models::unpin(given.cache, given.name);
+  if (given.options.cache_size == 0) throw CLI::RequiredError("a --cache-size above zero");
+  const ur::models::cached_model model = pull_with_progress(given);
+  if (!given.json) {
+    std::puts(model.path().c_str());
+    return;
+  }
+  constexpr std::array outcomes{"hit", "fetched", "offline"};
+  nlohmann::ordered_json report = cli::to_json(model.report());
+  report["outcome"] = outcomes.at(static_cast<std::size_t>(model.outcome()));
+  cli::print_json_line(report);
+}
+
+}  // namespace
+
+void cli::add_pull_command(CLI::App& app) {
+  const auto given = std::make_shared<pull_arguments>();
+  CLI::App& command =
+      *app.add_subcommand("pull", "Bring a served model into a local cache, and print its path");
+  command.add_option("STORE", given->store, "Where `usbrdma serve` listens")
+      ->type_name("HOST:PORT")
+      ->required();
+  command.add_option("NAME", given->name, "A file or folder inside the served folder")->required();
+  command.add_option("--cache", given->cache, "The cache's folder")->type_name("DIR")->required();
+  command.add_option("--cache-size", given->options.cache_size, "What its models may take: 500GB")
+      ->type_name("SIZE")
+      ->transform(parsed_by(parse_size));
+  CLI::Option* pin = command.add_flag("--pin", given->options.pin, "Never evict this model");
+  command.add_flag("--unpin", given->unpin, "Undo --pin, and pull nothing")->excludes(pin);
+  command.add_flag("--verify", given->options.verify, "Hash the cached copy, and repair it");
+  add_limit_option(command, given->options.rate_limit);
+  command.add_flag("--json", given->json, "Print a report in place of the path");
+  command.callback([given] { pull_model(*given); });
+}

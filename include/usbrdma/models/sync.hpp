@@ -1,0 +1,248 @@
+#pragma once
+
+#include <exception>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <ranges>
+#include <vector>
+
+#include <usbrdma/group/join.hpp>
+#include <usbrdma/io/thread_pool.hpp>
+#include <usbrdma/models/pipeline.hpp>
+#include <usbrdma/models/survey.hpp>
+
+namespace usbrdma {
+namespace models {
+
+struct sync_report : transfer_report {
+  /// What the group waited for most, and where. Every rank reports the same. For `stage::link`, the
+  /// rank is the one at the receiving end.
+  stage bottleneck = stage::link;
+  int bottleneck_rank = 0;
+};
+
+}  // namespace models
+
+namespace detail::weights {
+
+/// One rank's part in one call of `models::sync`.
+///
+/// A sync goes in steps, each of which ends with a `finished` note going up the tree and another
+/// coming down: every rank checks its target, the links may be measured, and the chunks move. A
+/// rank listens to its neighbours in the tree throughout, so a failure anywhere spreads at once.
+class syncer : immovable {
+ public:
+  syncer(context& ctx, group& team, const models::transfer_options& options)
+      : ctx_(&ctx),
+        team_(&team),
+        rank_(team.rank()),
+        options_(&options),
+        rates_(rates_of(team.topology())) {
+    for (int rank = 0; rank < team.size(); ++rank) {
+      if (rates_[rank_][rank] >= 0)
+        linked_.try_emplace(rank, team.peer(rank), concat("rank ", rank));
+    }
+    choose_neighbours();
+  }
+
+  task<models::sync_report> run(fs::path path) {
+    const time_point start = clock::now();
+    std::exception_ptr failure;
+    try {
+      if (parent_) {
+        co_await receive(path);
+      } else {
+        co_await send(path);
+      }
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    if (failure) {
+      co_await abandon(failure);
+      std::rethrow_exception(failure);
+    }
+    report_.elapsed = clock::now() - start;
+    co_return models::sync_report{report_, slowest_.where, slowest_.rank};
+  }
+
+ private:
+  struct delay {
+    stage where = stage::link;
+    std::int32_t rank = 0;
+    duration::rep time = 0;
+  };
+
+  void choose_neighbours() {
+    const std::vector<int> parents = relay_tree(rates_);
+    children_.clear();
+    for (auto& [rank, neighbour] : linked_) {
+      if (parents[rank] == rank_) children_.push_back(&neighbour);
+      if (parents[rank_] == rank) parent_ = &neighbour;
+    }
+  }
+
+  task<> find_the_fast_links() {
+    if (!worth_a_survey(rates_, most_missing_)) co_return;
+    co_await step(survey(*ctx_, *team_, rates_));
+    choose_neighbours();
+  }
+
+  task<> send(const fs::path& path) {
+    std::function<listing()> scan = [path] { return scanner::of_path(path); };
+    source original = co_await source::open(*ctx_, std::move(scan));
+    co_await step(announce(original.list()));
+    co_await find_the_fast_links();
+    pipeline chunks(*ctx_, original.list(), children_, *options_);
+    if (!children_.empty()) co_await step(send_all(chunks, original));
+    report_ = chunks.report();
+    report_.path = path;
+  }
+
+  task<> send_all(pipeline& chunks, source& original) {
+    co_await chunks.send(original);
+    co_await original.check_unchanged();
+    weigh(chunks);
+  }
+
+  task<> receive(const fs::path& path) {
+    list_ = co_await parent_->hear(note::list, manifest::read);
+    co_await announce(list_);
+    co_await step(prepare(path));
+    co_await find_the_fast_links();
+    pipeline chunks(*ctx_, list_, children_, *options_);
+    co_await step(receive_all(chunks));
+    report_ = chunks.report();
+    report_.path = copy_->path();
+  }
+
+  task<> prepare(const fs::path& path) {
+    co_await disk_.run([&] { copy_.emplace(*ctx_, list_, path); });
+    most_missing_ = std::max(most_missing_, copy_->bytes_missing());
+  }
+
+  task<> receive_all(pipeline& chunks) {
+    co_await chunks.receive({parent_, false}, *copy_);
+    co_await disk_.run([this] { copy_->sync_names(); });
+    weigh(chunks);
+  }
+
+  task<> announce(const manifest& list) {
+    record_writer fields = start_note(note::list);
+    list.write(fields);
+    for (peer* child : children_) co_await child->tell(fields);
+  }
+
+  /// Ends when `work` has ended on every rank.
+  task<> step(task<> work) {
+    if (parent_) {
+      co_await when_all(gather(std::move(work)), hear_finished(*parent_));
+    } else {
+      co_await gather(std::move(work));
+    }
+    for (peer* child : children_) co_await tell_finished(*child);
+  }
+
+  task<> gather(task<> work) {
+    std::vector<task<>> all;
+    all.push_back(std::move(work));
+    for (peer* child : children_) all.push_back(hear_finished(*child));
+    co_await when_all(std::move(all));
+    if (parent_) co_await tell_finished(*parent_);
+  }
+
+  task<> tell_finished(peer& neighbour) {
+    record_writer fields = start_note(note::finished);
+    fields.put(most_missing_).put(slowest_.where).put(slowest_.rank).put(slowest_.time);
+    co_await neighbour.tell(fields);
+  }
+
+  task<> hear_finished(peer& neighbour) {
+    return neighbour.hear(note::finished, [this](record_reader& in) {
+      most_missing_ = std::max(most_missing_, in.get<std::uint64_t>("bytes missing"));
+      weigh({in.get("stage", stage::rate_limit), in.get<std::int32_t>("rank"),
+             in.get<duration::rep>("time")});
+    });
+  }
+
+  void weigh(const delay& other) {
+    if (other.time >= slowest_.time) slowest_ = other;
+  }
+
+  void weigh(const pipeline& chunks) {
+    for (const stage where : {stage::disk, stage::hash, stage::link, stage::rate_limit}) {
+      weigh({where, rank_, chunks.time_spent(where).count()});
+    }
+  }
+
+  /// Tells the neighbours why this rank gives up, and waits a little for them to say the same:
+  /// leaving sooner could show them a lost peer in place of the cause.
+  task<> abandon(std::exception_ptr failure) {
+    cancel_source unstoppable;  // They would wait for ever for a rank that was merely stopped.
+    environment* env = co_await this_environment{};
+    env->stop = &unstoppable;
+    const error news = as_news(failure);
+    std::vector<task<>> all;
+    for (peer& neighbour : std::views::values(linked_)) all.push_back(take_leave(neighbour, news));
+    static_cast<void>(
+        co_await attempt(with_timeout(when_all(std::move(all)), std::chrono::seconds(5))));
+  }
+
+  static task<> take_leave(peer& neighbour, const error& news) {
+    co_await neighbour.tell_failure(news.code(), news.what());
+    co_await neighbour.await_failure();
+  }
+
+  error as_news(const std::exception_ptr& failure) {
+    for (const peer& neighbour : std::views::values(linked_)) {
+      if (neighbour.reported()) return *neighbour.reported();
+    }
+    const std::string self = concat("rank ", rank_);
+    try {
+      std::rethrow_exception(failure);
+    } catch (const error& cause) {
+      if (cause.code() != errc::cancelled) return {cause.code(), concat(self, ": ", cause.what())};
+    } catch (...) {
+      // It came from the user's callback, or memory ran out.
+    }
+    return {errc::closed, concat(self, " has stopped the sync")};
+  }
+
+  context* ctx_;
+  group* team_;
+  int rank_;
+  const models::transfer_options* options_;
+  rate_table rates_;
+  std::map<int, peer> linked_;
+  peer* parent_ = nullptr;
+  std::vector<peer*> children_;
+  manifest list_;
+  std::optional<target> copy_;
+  thread_pool disk_{1};
+  // The `finished` notes carry these two, so after a step they are those of the whole group.
+  std::uint64_t most_missing_ = 0;
+  delay slowest_;
+  models::transfer_report report_;
+};
+
+}  // namespace detail::weights
+
+namespace models {
+
+/// Makes rank 0's file, split GGUF or folder appear at every other rank's `path`. It is a
+/// collective, which ends when all the copies are verified and on disk. Only chunks that a rank
+/// lacks move.
+///
+/// A failure or a cancellation on one rank is thrown on all, with that rank's number. Each file
+/// then has either its old contents or its new ones, and what has arrived is kept for the next
+/// call.
+inline task<sync_report> sync(context& ctx, group& world, std::filesystem::path path,
+                              transfer_options options = {}) {
+  // A group of its own, so that what a failed call leaves unread can meet no later call.
+  group team = co_await world.split(0);
+  detail::weights::syncer call(ctx, team, options);
+  co_return co_await call.run(std::move(path));
+}
+
+}  // namespace models
+}  // namespace usbrdma
