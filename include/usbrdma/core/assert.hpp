@@ -11,12 +11,14 @@ namespace usbrdma::detail {
   std::abort();
 }
 
+[[noreturn, gnu::cold, gnu::noinline]] inline void report_broken(const char* invariant) noexcept {
+  static_cast<void>(std::fprintf(stderr, "usbrdma: broken rule: %s\n", invariant));
+  std::abort();
+}
+
 /// An assertion that stays on in release builds. `invariant` says what must hold.
 inline void ensure(bool holds, const char* invariant) noexcept {
-  if (!holds) [[unlikely]] {
-    static_cast<void>(std::fprintf(stderr, "usbrdma: broken rule: %s\n", invariant));
-    std::abort();
-  }
+  if (!holds) report_broken(invariant);
 }
 
 /// A base for types that others point at.

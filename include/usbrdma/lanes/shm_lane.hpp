@@ -178,7 +178,7 @@ class shm_lane final : public lane, source, readiness_listener {
   bool read() noexcept {
     const shm_header header = reader_.peek();
     if (header.what == shm_header::kind::none && !borrower_.busy()) return false;
-    if (sink_->fears_stale_writes() && shm_word(in_->writer_fenced).load() != 0) {
+    if (shm_word(in_->writer_fenced).load() != 0 && sink_->fears_stale_writes()) {
       return fail(peer_gone());
     }
     if (borrower_.busy()) return borrow();

@@ -112,10 +112,13 @@ class shm_reader : shm_cursor {
 
   /// The next header, unchecked. Its kind is `none` while there is no record.
   shm_header peek() const noexcept {
-    // A small message with its headers takes up to three lines. This has them arrive together.
+    const auto header = std::bit_cast<shm_header>(shm_word(word_at(start_)).load());
+    if (header.what == shm_header::kind::none) return header;
+    // A small message takes up to three lines. Fetched any sooner, they would be taken from the
+    // writer while it fills them.
     __builtin_prefetch(&word_at(start_ + shm_pipe::cell));
     __builtin_prefetch(&word_at(start_ + 2 * shm_pipe::cell));
-    return std::bit_cast<shm_header>(shm_word(word_at(start_)).load());
+    return header;
   }
 
   /// Empty if `header` claims a size that no record there can have.
