@@ -48,43 +48,49 @@ struct shm_header {
   std::uint32_t size;  ///< Of what follows this word.
 };
 
-/// A mapping of the file. Pipe 0 runs from the side that made it.
+/// A nameless file of zeros, whose size nobody can change.
+inline descriptor make_shared_file(std::size_t size) {
+  const char* step = "cannot make shared memory";
+  descriptor file(check(::memfd_create("usbrdma", MFD_CLOEXEC | MFD_ALLOW_SEALING), step));
+  // Taking the pages now turns a shortage into an error, where later it would be SIGBUS.
+  while (::fallocate(file.get(), 0, 0, static_cast<off_t>(size)) != 0) {
+    if (errno != EINTR) throw system_failure(errno, step);
+  }
+  check(::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), step);
+  return file;
+}
+
+/// Refuses a file that could be cut short under our feet.
+inline mapping map_shared_file(const descriptor& file, std::size_t size) {
+  struct stat status{};
+  struct statfs system{};
+  const int seals = ::fcntl(file.get(), F_GET_SEALS);
+  const bool sound = seals >= 0 && (seals & F_SEAL_SHRINK) != 0 &&
+                     ::fstat(file.get(), &status) == 0 &&
+                     status.st_size == static_cast<off_t>(size) &&
+                     ::fstatfs(file.get(), &system) == 0 && system.f_type == TMPFS_MAGIC;
+  if (!sound) {
+    throw error(errc::protocol_error,
+                "the peer's shared memory is not a sealed file of the agreed size");
+  }
+  void* const at = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (at == MAP_FAILED) throw system_failure(errno, "cannot map shared memory");
+  return mapping({static_cast<std::byte*>(at), size});
+}
+
+/// A mapping of a lane's file. Pipe 0 runs from the side that made it.
 class shm_segment {
  public:
-  static descriptor make_file() {
-    const char* step = "cannot make shared memory";
-    descriptor file(check(::memfd_create("usbrdma", MFD_CLOEXEC | MFD_ALLOW_SEALING), step));
-    // Taking the pages now turns a shortage into an error, where later it would be SIGBUS.
-    while (::fallocate(file.get(), 0, 0, file_size) != 0) {
-      if (errno != EINTR) throw system_failure(errno, step);
-    }
-    check(::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), step);
-    return file;
-  }
+  static descriptor make_file() { return make_shared_file(file_size); }
 
-  /// Refuses a file that could be cut short under our feet.
-  explicit shm_segment(const descriptor& file) {
-    struct stat status{};
-    struct statfs system{};
-    const int seals = ::fcntl(file.get(), F_GET_SEALS);
-    const bool sound = seals >= 0 && (seals & F_SEAL_SHRINK) != 0 &&
-                       ::fstat(file.get(), &status) == 0 && status.st_size == file_size &&
-                       ::fstatfs(file.get(), &system) == 0 && system.f_type == TMPFS_MAGIC;
-    if (!sound) {
-      throw error(errc::protocol_error,
-                  "the peer's shared memory is not a sealed file of the agreed size");
-    }
-    void* const at = ::mmap(nullptr, file_size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
-    if (at == MAP_FAILED) throw system_failure(errno, "cannot map shared memory");
-    pages_ = mapping({static_cast<std::byte*>(at), file_size});
-  }
+  explicit shm_segment(const descriptor& file) : pages_(map_shared_file(file, file_size)) {}
 
   shm_pipe& pipe(std::size_t index) const noexcept {
     return reinterpret_cast<shm_pipe*>(pages_.pages().data())[index];
   }
 
  private:
-  static constexpr off_t file_size = 2 * sizeof(shm_pipe);
+  static constexpr std::size_t file_size = 2 * sizeof(shm_pipe);
 
   mapping pages_;
 };

@@ -84,6 +84,23 @@ class shm_greeting : immovable {
     return file;
   }
 
+  struct caller {
+    descriptor socket;
+    descriptor file;
+  };
+
+  /// The greeting must be waiting by now. Any process may have called too, and is dropped.
+  static caller accept(const descriptor& listening, const shm_nonce& nonce) {
+    for (int callers = 0; callers != 32; ++callers) {
+      descriptor socket(::accept4(listening.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+      if (!socket && errno == EAGAIN) break;
+      check(socket.get(), "cannot accept on a local socket");
+      descriptor file = receive(socket, nonce);
+      if (file) return {std::move(socket), std::move(file)};
+    }
+    throw error(errc::protocol_error, "the peer's nonce did not arrive on the local socket");
+  }
+
  private:
   shm_greeting() noexcept {
     message_.msg_iov = &body_;

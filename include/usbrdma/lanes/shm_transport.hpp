@@ -87,7 +87,9 @@ class shm_transport final : public transport {
     co_await talk.send(invitation);
 
     record_reader request = co_await talk.receive();
-    shm_link link = admit(listening, nonce);
+    shm_greeting::caller dialler = shm_greeting::accept(listening, nonce);
+    shm_link link = make_link(dialler.file, 1, std::move(dialler.socket));
+    dialler.file = {};
     try_reading(link, request);
 
     record_writer reply;
@@ -117,18 +119,6 @@ class shm_transport final : public transport {
   static shm_link make_link(const descriptor& file, std::size_t side, descriptor socket) {
     return {shm_segment(file), side, std::move(socket),
             shm_token_page(random_value<std::uint64_t>()), std::nullopt};
-  }
-
-  /// The dialler's greeting is waiting by now. Any process may have called too, and is dropped.
-  static shm_link admit(const descriptor& listening, const shm_nonce& nonce) {
-    for (int callers = 0; callers != 32; ++callers) {
-      descriptor socket(::accept4(listening.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-      if (!socket && errno == EAGAIN) break;
-      check(socket.get(), "cannot accept on a local socket");
-      const descriptor file = shm_greeting::receive(socket, nonce);
-      if (file) return make_link(file, 1, std::move(socket));
-    }
-    throw error(errc::protocol_error, "the peer's nonce did not arrive on the local socket");
   }
 
   static void try_reading(shm_link& link, record_reader& from_peer) {
