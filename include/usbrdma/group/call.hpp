@@ -1,6 +1,7 @@
 // One rank's call of a collective, with its element type erased.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
@@ -88,6 +89,15 @@ template <class Byte>
 std::span<Byte> block_of(std::span<Byte> memory, int index, int count) noexcept {
   const std::size_t size = memory.size() / static_cast<std::size_t>(count);
   return memory.subspan(static_cast<std::size_t>(index) * size, size);
+}
+
+/// The `index`th of `count` nearly equal shares.
+template <class Byte>
+std::span<Byte> share_of(std::span<Byte> memory, std::size_t index, std::size_t count) noexcept {
+  constexpr std::size_t grain = 128;  // A multiple of every element that can be reduced.
+  const std::size_t size = (memory.size() + (count * grain) - 1) / (count * grain) * grain;
+  const std::size_t start = std::min(index * size, memory.size());
+  return memory.subspan(start, std::min(size, memory.size() - start));
 }
 
 inline void copy_whole(bytes to, const_bytes from) noexcept {

@@ -6,6 +6,7 @@
 #include <exception>
 #include <memory>
 
+#include <usbrdma/group/commons.hpp>
 #include <usbrdma/group/opening.hpp>
 #include <usbrdma/group/pipeline.hpp>
 #include <usbrdma/io/context.hpp>
@@ -20,7 +21,8 @@ class collectives : immovable {
         routes_(group_->map(), group_->rank()),
         memory_(owner.allocate<std::byte>(opening_memory() + pipeline::memory_for(routes_))),
         opening_(*group_, routes_, memory_.slice(0, opening_memory())),
-        pipeline_(*group_, routes_, std::span(memory_).subspan(opening_memory())) {}
+        pipeline_(*group_, routes_, std::span(memory_).subspan(opening_memory())),
+        commons_(*group_) {}
 
   membership& group() const noexcept { return *group_; }
   duration timeout() const noexcept { return timeout_; }
@@ -30,7 +32,7 @@ class collectives : immovable {
     environment* env = co_await this_environment{};
     const cancel_source& caller = *env->stop;
     membership& group = *self->group_;
-    group.require_working();
+    if (group.left()) group.require_working();
 
     // A call with wrong arguments still opens, or the others would wait for it.
     const char* mistake = request.mistake(group.rank(), group.size());
@@ -67,12 +69,12 @@ class collectives : immovable {
     turn(collectives& owner, environment& env, progress& reached)
         : owner_(&owner), reached_(&reached), alarm_(env, owner.timeout_) {
       env.stop = &alarm_.stop();
-      owner.group_->set_running(env.stop);
+      owner.group_->begin_collective(*env.stop);
     }
 
     ~turn() {
       reached_->overdue = alarm_.expired();
-      owner_->group_->set_running(nullptr);
+      owner_->group_->end_collective();
     }
 
    private:
@@ -86,7 +88,7 @@ class collectives : immovable {
   task<> take_turn(const call& request, progress& reached) {
     environment* env = co_await this_environment{};
     const std::uint64_t ticket = started_++;
-    while (ticket != finished_ && group_->working()) co_await next_turn_.wait();
+    while (ticket != group_->completed() && group_->working()) co_await next_turn_.wait();
     group_->require_working();
 
     if (group_->size() > 1) {
@@ -98,13 +100,17 @@ class collectives : immovable {
       } else if (opening_.carries(request)) {
         opening_.conclude(request);
       } else if (request.what.refused == 0) {
-        co_await pipeline_.run(request);
+        co_await move_data(request);
       }
     } else if (request.what.refused == 0) {
       copy_whole(request.out, request.in);
     }
-    ++finished_;
+    group_->count_completed();
     next_turn_.notify_all();
+  }
+
+  task<> move_data(const call& request) {
+    return commons_.takes(request) ? commons_.all_reduce(request) : pipeline_.run(request);
   }
 
   /// Fails the group, and throws what the caller is to see.
@@ -151,9 +157,9 @@ class collectives : immovable {
   region<std::byte> memory_;
   opening opening_;
   pipeline pipeline_;
+  commons commons_;
 
   std::uint64_t started_ = 0;
-  std::uint64_t finished_ = 0;
   signal next_turn_;
 };
 

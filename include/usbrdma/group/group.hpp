@@ -62,7 +62,9 @@ class group {
 
   /// Without `close`, ranks that are still in their last collective may see this one as lost.
   ~group() {
-    if (state_) members().leave();
+    if (!state_) return;
+    if (!joined_ || lineage_.use_count() > 1) members().bid_farewell();
+    members().leave();
   }
 
   int rank() const noexcept { return members().rank(); }
@@ -132,11 +134,14 @@ class group {
   /// present order. The new group shares this one's lanes, and fails by itself.
   ///
   /// Throws `errc::no_lane` on ranks whose new group is joined only through ranks outside it.
-  task<group> split(int color) { return split(state_, lineage_, color); }
+  task<group> split(int color) { return split(state(), lineage_, color); }
 
-  /// Cancels what is pending, and delivers what has been sent. It does not wait for the other ranks
-  /// to close, nor fail if they are gone. Closing the joined group ends those split from it too.
-  task<> close() { return close(state_, joined_); }
+  /// Cancels the pending collectives, and delivers what has been sent. It does not wait for the
+  /// other ranks to close, nor fail if they are gone.
+  ///
+  /// Closing the joined group closes the channels, which ends the groups that were split from it
+  /// and all that is pending on any `peer`. Closing a split group leaves those operations pending.
+  task<> close() { return close(state(), joined_); }
 
  private:
   friend detail::internal;
@@ -155,10 +160,12 @@ class group {
     members().start();
   }
 
-  detail::membership& members() const noexcept {
+  const shared_state& state() const noexcept {
     detail::ensure(state_ != nullptr, "a group is not used after it has been moved from");
-    return state_->group();
+    return state_;
   }
+
+  detail::membership& members() const noexcept { return state()->group(); }
 
   template <class T, class... Operation>
   static detail::call call_of(detail::collective kind, std::type_identity_t<std::span<const T>> in,
@@ -167,8 +174,7 @@ class group {
   }
 
   task<> perform(const detail::call& request) {
-    members();
-    return detail::collectives::perform(state_, request);
+    return detail::collectives::perform(state(), request);
   }
 
   // Not local to `split`: GCC 12 crashes on a coroutine's local type in a precompiled header.
@@ -208,6 +214,7 @@ class group {
   static task<> close(shared_state state, bool joined) {
     detail::channel_table peers(state->group().size());
     peers.swap(state->group().peers());
+    if (!joined) state->group().bid_farewell();
     state->group().leave();
     std::vector<task<>> endings;
     for (std::optional<channel>& peer : peers) {
@@ -221,8 +228,9 @@ class group {
     try {
       if (joined) co_await peer.close();
       if (!joined) co_await peer.flush();
-    } catch (const error&) {
+    } catch (const error& failure) {
       if (env->stop->cancelled()) throw;
+      if (failure.code() == errc::timed_out) detail::log(log_level::warn, failure.what());
     }
   }
 

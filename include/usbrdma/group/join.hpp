@@ -25,7 +25,7 @@ inline task<group> run_join(context& owner, join_options options) {
                                           per_rank<per_rank<link_info>>(1, per_rank<link_info>(1)));
     co_return make_group(owner, self, std::move(alone), channel_table(1));
   }
-  if (self.channel.id.empty()) self.channel.id = concat("rank ", self.rank, " (", where.name, ")");
+  if (self.channel.id.empty()) self.channel.id = rank_title(self.rank, where.name);
 
   wiring agenda(owner, self, where);
   meeting all(owner, self, where.name, agenda.own().ticket, wiring::rounds);

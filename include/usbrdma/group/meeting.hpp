@@ -28,10 +28,11 @@ class meeting : immovable {
         name_(std::move(name)),
         ticket_(ticket),
         rounds_(rounds),
-        deadline_(clock::now() + self.timeout),
+        deadline_(start_ + self.timeout),
         options_(self.channel) {
     options_.lanes = "tcp";  // The lanes that may carry data need not lead to the coordinator.
     options_.on_lane_event = nullptr;
+    options_.id = rank_title(self.rank, name_);
   }
 
   /// Runs `agenda`, which calls `share`. If that fails on any rank, it throws the same on all.
@@ -63,21 +64,28 @@ class meeting : immovable {
   /// How many rounds have ended.
   int round() const noexcept { return round_; }
 
-  /// The `peer_id` of whoever answered at the coordinator's address.
+  /// The `rank_title` of whoever answered at the coordinator's address.
   const std::string& parent_id() const noexcept { return parent_name_; }
 
   /// Where the coordinator is. It is known once `locate` has ended.
   const std::vector<socket_address>& coordinator() const noexcept { return coordinator_; }
 
+  /// Waits for the coordinator's name, which may appear only when its machine has started.
   task<> locate() {
-    for (const std::string_view each : split(self_->coordinator, ',')) {
-      try {
-        const std::vector<socket_address> found = co_await resolve(std::string(each));
-        coordinator_.insert(coordinator_.end(), found.begin(), found.end());
-      } catch (const error& failure) {
-        // Rank 0 needs only the port, and may not know the name that the others have for it.
-        if (self_->rank != 0 || failure.code() != errc::host_not_found) throw;
+    for (;;) {
+      for (const std::string_view each : split(self_->coordinator, ',')) {
+        try {
+          const std::vector<socket_address> found = co_await resolve(std::string(each));
+          coordinator_.insert(coordinator_.end(), found.begin(), found.end());
+        } catch (const error& failure) {
+          if (failure.code() != errc::host_not_found) throw;
+          obstacle_ = failure.what();
+        }
       }
+      // Rank 0 needs only the port, and may not know the name that the others have for it.
+      if (!coordinator_.empty() || self_->rank == 0) co_return;
+      warn_if_late();
+      co_await sleep(std::chrono::milliseconds(500));
     }
   }
 
@@ -94,8 +102,7 @@ class meeting : immovable {
       adjourn();
     } catch (const error& failure) {
       if (agenda_stop_->cancelled()) co_return;
-      const std::string text =
-          concat("join: rank ", self_->rank, " (", name_, "): ", failure.what());
+      const std::string text = concat("join: ", options_.id, ": ", failure.what());
       const error own(failure.code(), text);
       appeal(memo::of(memo::kind::complaint, own), own);
     }
@@ -146,8 +153,6 @@ class meeting : immovable {
   task<> enter(std::string own) {
     const application form{self_->job, self_->size, name_, std::move(own)};
     const memo entry{memo::kind::entry, self_->rank, ticket_, form.encode()};
-    const time_point start = clock::now();
-    bool warned = false;
     for (duration pause = std::chrono::milliseconds(1); round_ == 0; pause += pause / 2) {
       if (self_->rank == 0 && open_door()) {
         chair_.emplace(self_->size);
@@ -157,17 +162,19 @@ class meeting : immovable {
       // A rank 0 that finds its port taken applies too, and so learns who has taken it.
       co_await apply(entry);
       if (round_ > 0) co_return;
-      const bool long_enough = clock::now() - start > grace;
-      if (long_enough && self_->rank == 0 && !met_other_job_) {
+      if (self_->rank == 0 && !met_other_job_ && clock::now() - start_ > grace) {
         throw error(errc::address_in_use,
                     concat("another program listens on the port of ", self_->coordinator));
       }
-      if (long_enough && !std::exchange(warned, true)) {
-        log(log_level::warn, "rank ", self_->rank, " still waits for its coordinator: ", obstacle_);
-      }
+      warn_if_late();
       pause = std::min<duration>(pause, std::chrono::milliseconds(200));
       co_await sleep(pause);
     }
+  }
+
+  void warn_if_late() {
+    if (clock::now() - start_ < grace || std::exchange(warned_, true)) return;
+    log(log_level::warn, "rank ", self_->rank, " still waits for its coordinator: ", obstacle_);
   }
 
   /// Ends when the first round has, or when this attempt has come to nothing.
@@ -340,6 +347,7 @@ class meeting : immovable {
   std::string name_;
   std::uint64_t ticket_;
   int rounds_;
+  time_point start_ = clock::now();
   time_point deadline_;
   channel_options options_;
   std::vector<socket_address> coordinator_;
@@ -353,6 +361,7 @@ class meeting : immovable {
   std::string parent_name_;
   std::string obstacle_ = "it does not answer";
   bool met_other_job_ = false;
+  bool warned_ = false;
 
   stage stage_ = stage::open;
   int round_ = 0;

@@ -3,10 +3,15 @@
 // Only a collective finds a fault, so a rank that ends after its last one disturbs nobody. The
 // finder tells its neighbours, and they tell theirs. Each passes the notice on before its own call
 // returns, so that a survivor that then exits is not taken for the cause.
+//
+// A rank that leaves a working group, but keeps the channels for another, sends a farewell in place
+// of the notice. So each link carries one of the two, and the hearer takes it even after leaving,
+// or the groups that come and go would use up the channel's credit.
 #pragma once
 
 #include <array>
 #include <chrono>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -21,7 +26,7 @@ namespace usbrdma::detail {
 using channel_table = per_rank<std::optional<channel>>;
 
 /// What a message in a group's own space is for.
-enum class traffic : std::uint8_t { notice, opening, chunk };
+enum class traffic : std::uint8_t { notice, opening, chunk, commons };
 
 inline tag tag_for(traffic use, std::size_t index = 0) noexcept {
   return tag{(std::uint64_t{index} << 8) | static_cast<std::uint64_t>(use)};
@@ -48,11 +53,19 @@ class membership : public std::enable_shared_from_this<membership>, immovable {
     }
   }
 
-  /// Cancels whatever is under way, and gives up the channels.
+  /// Tells the neighbours that this rank will call no more collectives. `leave` must follow.
+  void bid_farewell() {
+    if (!working()) return;
+    notice_.code = errc::closed;
+    notice_.culprit = rank_;
+    notice_.farewell_after = completed_;
+    tell_neighbours();
+  }
+
+  /// Cancels the collective under way, and gives up the channels.
   void leave() noexcept {
     left_ = true;
     if (running_ != nullptr) running_->cancel();
-    background_->cancel();
     for (std::optional<channel>& link : links_) link.reset();
     for (std::optional<channel>& peer : peers_) peer.reset();
   }
@@ -71,8 +84,16 @@ class membership : public std::enable_shared_from_this<membership>, immovable {
     if (left_) throw error(errc::closed, "this rank has closed the group");
   }
 
-  /// Names what a failure of the group must stop: the collective under way, or nothing.
-  void set_running(cancel_source* collective) noexcept { running_ = collective; }
+  /// A failure of the group now cancels `collective`, until `end_collective`.
+  void begin_collective(cancel_source& collective) {
+    running_ = &collective;
+    heed_farewell();
+  }
+
+  void end_collective() noexcept { running_ = nullptr; }
+
+  std::uint64_t completed() const noexcept { return completed_; }
+  void count_completed() noexcept { ++completed_; }
 
   task<> send(int to, const_bytes data, tag label) {
     try {
@@ -107,7 +128,7 @@ class membership : public std::enable_shared_from_this<membership>, immovable {
     if (suspect_ == no_rank) {
       fail(errc::peer_lost, rank_, concat(title(rank_), " failed: ", cause.what()));
     } else if (suspicion_ == errc::closed) {
-      fail(errc::closed, suspect_, concat(title(suspect_), " has left the group"));
+      fail_as_left(suspect_);
     } else if (suspicion_ == errc::peer_lost) {
       fail(errc::peer_lost, suspect_,
            concat(title(suspect_), " was lost: it died, was stopped or cannot be reached"));
@@ -125,9 +146,7 @@ class membership : public std::enable_shared_from_this<membership>, immovable {
     notice_.length = text.copy(notice_.text.data(), notice_.text.size());
     failure_.emplace(code, printable(text.substr(0, notice_.length)));
     if (running_ != nullptr) running_->cancel();
-    for (int other = 0; other < size(); ++other) {
-      if (links_[other]) loop_->spawn_background(tell(shared_from_this(), other), background_);
-    }
+    tell_neighbours();
   }
 
   /// Waits, for at most `patience`, until the neighbours have heard of the failure.
@@ -136,11 +155,14 @@ class membership : public std::enable_shared_from_this<membership>, immovable {
   }
 
  private:
+  static constexpr std::uint64_t no_farewell = std::numeric_limits<std::uint64_t>::max();
+
   struct notice {
     errc code{};
     std::int32_t culprit = no_rank;
+    std::uint64_t farewell_after = no_farewell;  // How many collectives the sender completed.
     std::uint64_t length = 0;
-    std::array<char, 1008> text{};
+    std::array<char, 1000> text{};
   };
 
   channel& link(int rank) {
@@ -155,11 +177,31 @@ class membership : public std::enable_shared_from_this<membership>, immovable {
     suspicion_ = failure.code();
   }
 
+  void fail_as_left(int rank) {
+    fail(errc::closed, rank, concat(title(rank), " has left the group"));
+  }
+
+  void heed_farewell() {
+    if (running_ != nullptr && completed_ >= last_possible_) fail_as_left(first_to_leave_);
+  }
+
+  void tell_neighbours() {
+    for (int other = 0; other < size(); ++other) {
+      if (links_[other]) loop_->spawn_background(tell(shared_from_this(), other), background_);
+    }
+  }
+
   static task<> listen(std::shared_ptr<membership> self, int from) {
     notice heard;
     const bytes buffer = std::as_writable_bytes(std::span(&heard, 1));
     const auto length = co_await attempt(self->link(from).recv(buffer, tag_for(traffic::notice)));
     if (!length) co_return;
+    if (heard.farewell_after < self->last_possible_) {
+      self->last_possible_ = heard.farewell_after;
+      self->first_to_leave_ = from;
+      self->heed_farewell();
+    }
+    if (heard.farewell_after != no_farewell) co_return;
     heard.length = std::min<std::uint64_t>(heard.length, heard.text.size());
     self->fail(heard.code, heard.culprit, {heard.text.data(), heard.length});
   }
@@ -185,7 +227,11 @@ class membership : public std::enable_shared_from_this<membership>, immovable {
   channel_table links_;
   std::shared_ptr<cancel_source> background_;
   cancel_source* running_ = nullptr;
+  std::uint64_t completed_ = 0;
   bool left_ = false;
+
+  int first_to_leave_ = no_rank;
+  std::uint64_t last_possible_ = no_farewell;  // How many collectives it completed.
 
   int suspect_ = no_rank;
   std::error_code suspicion_;

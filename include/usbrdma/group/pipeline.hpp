@@ -48,7 +48,6 @@ class pipeline {
   }
 
  private:
-  static constexpr std::size_t grain = 128;  // A multiple of every element that can be reduced.
   static constexpr std::size_t smallest_chunk = std::size_t{4} << 10;
   static constexpr std::size_t budget = std::size_t{4} << 20;
 
@@ -83,15 +82,6 @@ class pipeline {
   static std::size_t chunk_for(std::size_t inflows) noexcept {
     const std::size_t fitting = std::bit_floor(budget / window / std::max<std::size_t>(inflows, 1));
     return std::clamp(fitting, smallest_chunk, largest_chunk);
-  }
-
-  /// The `index`th of `count` nearly equal shares.
-  template <class Byte>
-  static std::span<Byte> share_of(std::span<Byte> memory, std::size_t index,
-                                  std::size_t count) noexcept {
-    const std::size_t size = (memory.size() + (count * grain) - 1) / (count * grain) * grain;
-    const std::size_t start = std::min(index * size, memory.size());
-    return memory.subspan(start, std::min(size, memory.size() - start));
   }
 
   /// What the tree with `index` carries of the block of `rank`.

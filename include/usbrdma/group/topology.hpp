@@ -51,6 +51,11 @@ struct residence {
   std::string machine;  ///< Equal for ranks that share a kernel and a network namespace.
 };
 
+/// "rank 2 (box-c/4711)".
+inline std::string rank_title(int rank, std::string_view name) {
+  return concat("rank ", rank, " (", name, ")");
+}
+
 /// "rank 2" or "ranks 1, 4-7 and 9". They must be in order.
 inline std::string list_ranks(std::span<const int> ranks) {
   std::vector<std::string> items;
@@ -171,9 +176,8 @@ class detail::survey {
     return map.parents(root, turn);
   }
 
-  /// "rank 2 (box-c/4711)".
   static std::string title(const topology& map, int rank) {
-    return concat("rank ", rank, " (", map.name(rank), ")");
+    return rank_title(rank, map.name(rank));
   }
 
   /// The topology of `members` alone, which are numbered anew.

@@ -1,7 +1,6 @@
 // The agenda of a meeting: learn where everyone is, connect every pair that can be, and measure.
 #pragma once
 
-#include <sys/random.h>
 #include <unistd.h>
 
 #include <array>
@@ -14,6 +13,7 @@
 #include <usbrdma/group/gauge.hpp>
 #include <usbrdma/group/meeting.hpp>
 #include <usbrdma/group/membership.hpp>
+#include <usbrdma/lanes/parley.hpp>
 
 namespace usbrdma::detail {
 
@@ -32,7 +32,7 @@ class wiring : immovable {
     own_.where = std::move(where);
     own_.id = self.channel.id;
     own_.local = self.local;
-    check(::getrandom(&own_.ticket, sizeof own_.ticket, 0), "getrandom");
+    own_.ticket = random_value<std::uint64_t>();
   }
 
   const card& own() const noexcept { return own_; }
@@ -90,6 +90,8 @@ class wiring : immovable {
     }
   }
 
+  std::string title(int rank) const { return rank_title(rank, cards_[rank].where.name); }
+
   bool shares_machine(int rank) const { return cards_[rank].where.machine == own_.where.machine; }
 
   /// The higher rank dials, unless only the other way round can work.
@@ -103,14 +105,18 @@ class wiring : immovable {
     if (peer.local) return {};
     std::vector<socket_address> found = neighbouring(interfaces_, peer.subnets, peer.port);
     found.resize(std::min(found.size(), max_candidates));
-    // Where routers join the machines, what works for the meeting is the best guess.
+    // Where routers join the machines, what works for the meeting is the best guess. A route that
+    // starts elsewhere than our own way to the meeting is only a default, and leads nowhere.
+    const bool parent = title(rank) == all.parent_id();
     std::vector<socket_address> guesses{{peer.routed, 0}};
-    if (peer.id == all.parent_id()) guesses = all.coordinator();
+    if (parent) guesses = all.coordinator();
     for (const socket_address& guess : guesses) {
       const socket_address address = guess.with_port(peer.port);
       const bool known = std::find(found.begin(), found.end(), address) != found.end();
       if (known || address.is_wildcard() || address.is_loopback()) continue;
-      if (source_toward(address)) found.push_back(address);
+      const std::optional<socket_address> source = source_toward(address);
+      const bool any_route = parent || own_.routed == socket_address::octets{};
+      if (source && (any_route || source->host() == own_.routed)) found.push_back(address);
     }
     return found;
   }
@@ -132,6 +138,9 @@ class wiring : immovable {
     } catch (const error& failure) {
       if (failure.code() == errc::cancelled) throw;
       problem = std::string(failure.what()).substr(0, longest_problem);
+      // Link-local addresses are tried on every cable, and most are on another.
+      log(addresses[0].is_link_local() ? log_level::info : log_level::warn, title(self_->rank),
+          " has no link to ", title(rank), ": ", problem);
     }
   }
 
@@ -211,8 +220,7 @@ class wiring : immovable {
       }
     } catch (const error& failure) {
       if (failure.code() != errc::peer_lost) throw;
-      throw error(errc::peer_lost, concat("rank ", partner, " (", cards_[partner].where.name,
-                                          ") was lost while the group formed"));
+      throw error(errc::peer_lost, concat(title(partner), " was lost while the group formed"));
     }
     link_info info;
     info.lanes = link.lanes();
