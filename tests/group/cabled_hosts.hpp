@@ -1,8 +1,7 @@
 #pragma once
 
-#include <spawn.h>
-
 #include "group/ranks.hpp"
+#include "support/hosts.hpp"
 
 namespace test {
 
@@ -11,22 +10,15 @@ class cabled_hosts {
  public:
   using body = std::function<ur::task<>(ur::group&, const rank_process&)>;
 
-  cabled_hosts() = default;
-  cabled_hosts(const cabled_hosts&) = delete;
-  cabled_hosts& operator=(const cabled_hosts&) = delete;
-  ~cabled_hosts() {
-    ranks.clear();
-    run({"down"});
-  }
-
   /// False, with a note that the test is skipped, where hosts cannot be made.
   bool make(const std::vector<std::string>& command) {
-    if (run(command)) return true;
-    std::puts("SKIPPED: making test hosts needs root, or scripts/cables --sandbox");
-    return false;
+    if (hosts::available()) bed_ = std::make_unique<hosts>(line_of(command));
+    return bed_ != nullptr;
   }
 
-  void change(const std::vector<std::string>& command) { REQUIRE(run(command)); }
+  void change(const std::vector<std::string>& command) const { (*bed_)(line_of(command)); }
+
+  std::vector<std::uint64_t> bytes_sent(int host) const { return bed_->bytes_sent(host); }
 
   /// Starts the next rank of `size`. `prepare` runs in its process before it joins.
   void start(int size, const std::string& coordinator, const body& work,
@@ -40,8 +32,8 @@ class cabled_hosts {
       co_await world.close();
       self.report("done");
     };
-    const std::string network = ur::detail::concat("/run/netns/", name_, "-", ranks.size());
-    ranks.push_back(std::make_unique<rank_process>(life, network));
+    const auto enter = [this] { bed_->enter(static_cast<int>(ranks.size())); };
+    ranks.push_back(std::make_unique<rank_process>(life, enter));
   }
 
   /// Starts a rank on each host of a chain or ring, which knows only the host before it.
@@ -59,19 +51,13 @@ class cabled_hosts {
   rank_processes ranks;
 
  private:
-  bool run(std::vector<std::string> words) const {
-    words.insert(words.begin(), {SOURCE_ROOT "/scripts/cables", name_});
-    std::vector<char*> arguments;
-    arguments.reserve(words.size() + 1);
-    for (std::string& word : words) arguments.push_back(word.data());
-    arguments.push_back(nullptr);
-    pid_t child = 0;
-    int status = -1;
-    return ::posix_spawn(&child, arguments[0], nullptr, nullptr, arguments.data(), environ) == 0 &&
-           ::waitpid(child, &status, 0) == child && status == 0;
+  static std::string line_of(const std::vector<std::string>& words) {
+    std::string line;
+    for (const std::string& word : words) line += word + " ";
+    return line;
   }
 
-  std::string name_ = "group" + std::to_string(::getpid());
+  std::unique_ptr<hosts> bed_;
 };
 
 }  // namespace test

@@ -1,8 +1,6 @@
 // Groups for tests: all ranks in one context, or each in a process of its own.
 #pragma once
 
-#include <sched.h>
-
 #include <functional>
 #include <memory>
 #include <string>
@@ -138,13 +136,10 @@ class rank_process {
  public:
   using body = std::function<ur::task<>(ur::context&, const rank_process&)>;
 
-  /// `network` is the path of a network namespace, or empty.
-  explicit rank_process(const body& run, const std::string& network = "")
+  /// `prepare` runs in the child, before it has a context.
+  explicit rank_process(const body& run, const std::function<void()>& prepare = {})
       : child_([&] {
-          if (!network.empty()) {
-            const ur::detail::descriptor file(::open(network.c_str(), O_RDONLY | O_CLOEXEC));
-            ur::detail::check(::setns(file.get(), CLONE_NEWNET), "setns");
-          }
+          if (prepare) prepare();
           ur::context ctx;
           try {
             ctx.run(ur::with_timeout(run(ctx, *this), 200s));

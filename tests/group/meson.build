@@ -1,0 +1,42 @@
+group_sources = [
+  '../channel/allocations.cpp',
+  'routes_test.cpp',
+  'collectives_test.cpp',
+  'join_test.cpp',
+  'failure_test.cpp',
+  'cables_test.cpp',
+  'verbs_test.cpp',
+]
+
+mpi_dep = dependency('ompi-c', required: false, include_type: 'system')
+mpirun = find_program('mpirun', required: false)
+has_mpi = mpi_dep.found() and mpirun.found()
+
+group_tests = executable(
+  'group',
+  group_sources + (has_mpi ? ['mpi_test.cpp'] : []),
+  cpp_args: '-DOMPI_SKIP_MPICXX',
+  dependencies: [test_support, verbs_model, mpi_dep],
+)
+test('groups', group_tests, args: '--test-suite-exclude=mpirun,soft-roce')
+test(
+  'groups in the guest',
+  rdma_guest,
+  args: [group_tests, '--test-suite=soft-roce', '--no-colors'],
+  suite: 'guest',
+  timeout: 60,
+  is_parallel: false,
+  priority: -1,
+)
+
+if has_mpi
+  test(
+    'groups under mpirun',
+    mpirun,
+    args: ['--allow-run-as-root', '--oversubscribe', '-n', '3', group_tests, '--test-suite=mpirun'],
+    # Open MPI itself leaks.
+    env: {'LSAN_OPTIONS': 'detect_leaks=0'},
+  )
+else
+  test('groups under mpirun', find_program('echo'), args: 'SKIPPED: Open MPI is not installed')
+endif
