@@ -31,3 +31,20 @@ if queue_peers_found
 endif
 
 executable('one_host', 'programs/one_host.cpp', dependencies: precompiled)
+
+executable('all_reduce', 'programs/all_reduce.cpp', dependencies: precompiled)
+
+open_mpi_dep = dependency('ompi-c', required: false, include_type: 'system')
+if open_mpi_dep.found()
+  executable(
+    'mpi_all_reduce',
+    'peers/mpi_all_reduce.cpp',
+    cpp_args: '-DOMPI_SKIP_MPICXX',
+    dependencies: open_mpi_dep,
+  )
+endif
+
+gloo_dep = meson.get_compiler('cpp').find_library('gloo', required: false)
+if gloo_dep.found()
+  executable('gloo_all_reduce', 'peers/gloo_all_reduce.cpp', dependencies: [gloo_dep, dependency('threads')])
+endif

@@ -1,0 +1,27 @@
+// usage: mpirun mpi_all_reduce BYTES SECONDS
+
+#include <mpi.h>
+
+#include <cstdio>
+#include <exception>
+
+#include "../programs/all_reduce_trial.hpp"
+
+// MPI's default error handler ends the job, so its calls return only on success.
+int main(int count, char** arguments) try {
+  if (count != 3) throw std::invalid_argument("usage: mpi_all_reduce BYTES SECONDS");
+  MPI_Init(nullptr, nullptr);
+  int rank = 0;
+  int ranks = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+  all_reduce_trial trial(rank, ranks, arguments[1], arguments[2]);
+  while (trial.next()) {
+    MPI_Allreduce(MPI_IN_PLACE, trial.data().data(), static_cast<int>(trial.data().size()),
+                  MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+  }
+  MPI_Finalize();
+} catch (const std::exception& failure) {
+  static_cast<void>(std::fprintf(stderr, "mpi_all_reduce: %s\n", failure.what()));
+  return 1;
+}
