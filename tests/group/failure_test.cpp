@@ -267,7 +267,8 @@ TEST_CASE("a rank that dies at any stage of start-up is named by the others") {
 
 TEST_CASE("the group forms again each time that a rank is killed and restarted") {
   constexpr int restarts = 100;
-  const std::vector<ur::join_options> options = test::rank_options(3);
+  std::vector<ur::join_options> options = test::rank_options(3);
+  for (ur::join_options& each : options) each.probe_time = 0ms;
   const auto start = [&options](std::size_t rank) {
     return std::make_unique<test::rank_process>(
         [&options, rank](ur::context& ctx, const test::rank_process& self) -> ur::task<> {

@@ -16,9 +16,15 @@ group_tests = executable(
   'group',
   group_sources + (has_mpi ? ['mpi_test.cpp'] : []),
   cpp_args: '-DOMPI_SKIP_MPICXX',
-  dependencies: [test_support, verbs_model, mpi_dep],
+  dependencies: [test_support, precompiled, verbs_model, mpi_dep],
 )
-test('groups', group_tests, args: '--test-suite-exclude=mpirun,soft-roce')
+test(
+  'groups',
+  group_tests,
+  args: ['--test-suite-exclude=mpirun,soft-roce', '--source-file-exclude=*failure_test.cpp'],
+  timeout: 60,
+)
+test('groups that fail', group_tests, args: '--source-file=*failure_test.cpp', timeout: 60)
 test(
   'groups in the guest',
   rdma_guest,

@@ -144,6 +144,14 @@ class wiring : immovable {
     }
   }
 
+  // One at a time. These wait only for the processors, and hundreds at once would all time out.
+  task<> dial_within_machine(const meeting& all) {
+    for (int step = 1; step < self_->size; ++step) {
+      const int rank = (self_->rank + self_->size - step) % self_->size;
+      if (dials(self_->rank, rank) && shares_machine(rank)) co_await dial(rank, all);
+    }
+  }
+
   task<> answer(listener& door, nursery& callers) {
     for (;;) {
       channel link = co_await door.accept();
@@ -167,8 +175,9 @@ class wiring : immovable {
     const int self = self_->rank;
     for (per_rank<std::string>& row : problems_) row = per_rank<std::string>(self_->size);
     std::vector<task<>> calls;
+    calls.push_back(dial_within_machine(all));
     for (int rank = 0; rank < self_->size; ++rank) {
-      if (dials(self, rank)) calls.push_back(dial(rank, all));
+      if (dials(self, rank) && !shares_machine(rank)) calls.push_back(dial(rank, all));
     }
     co_await when_all(std::move(calls));
 
