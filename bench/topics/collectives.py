@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from harness import Measure, Row, Target, Trial
 from harness.bed import Process
+from peers import sockets
 
 SIZES = {"16KiB": 16 << 10, "1MiB": 1 << 20, "64MiB": 64 << 20}
 
@@ -83,13 +84,19 @@ def start_up(size: int) -> Measure:
     return measure
 
 
+def two_ranks(lanes: str, title: str, name: str) -> Row:
+    size = SIZES[name]
+    rivals = {"open-mpi": open_mpi(lanes, size), "gloo": gloo(size)}
+    if lanes == "tcp":
+        rivals |= {f"{key}-reno": sockets.without_pacing(run) for key, run in rivals.items()}
+    return Row(f"all-reduce/{lanes}-{name}", f"Two-rank all-reduce of {name} over {title}", seconds=1,
+               contenders={"usbrdma": ours(lanes, size), **rivals},
+               targets=[Target("usbrdma", "mean µs", "<=", 0.8, list(rivals))])
+
+
 ROWS = [
-    *(Row(f"all-reduce/{lanes}-{name}", f"Two-rank all-reduce of {name} over {title}", seconds=1,
-          contenders={"usbrdma": ours(lanes, size), "open-mpi": open_mpi(lanes, size),
-                      "gloo": gloo(size)},
-          targets=[Target("usbrdma", "mean µs", "<=", 0.8, ["open-mpi", "gloo"])])
-      for lanes, title in [("tcp", "TCP on loopback"), ("shm", "shared memory")]
-      for name, size in SIZES.items()),
+    *(two_ranks(lanes, title, name)
+      for lanes, title in [("tcp", "TCP on loopback"), ("shm", "shared memory")] for name in SIZES),
     Row("all-reduce/ring", "All-reduce of 64 MiB on a ring of four hosts and 1 Gb/s cables", rounds=3,
         contenders={"usbrdma": ring}, targets=[Target("usbrdma", "% of the line rate", ">=", 85)]),
     Row("cost/join", "A whole job that only forms a group, on one host", rounds=3,
