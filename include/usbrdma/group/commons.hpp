@@ -113,6 +113,16 @@ class commons {
     signals.rethrow_cancellation();
   }
 
+  static void hand_over(const descriptor& file, const invitation& where) {
+    try {
+      shm_greeting::send(shm_address(where.socket_number).connect(), where.nonce, file);
+    } catch (const error& failure) {
+      // A rank that no longer listens has died or given up, and its channel will say which.
+      const std::error_code code = failure.code();
+      if (code != errc::connection_refused && code != errc::connection_reset) throw;
+    }
+  }
+
   /// Rank 0 makes the memory, and hands it to each of the others.
   task<> open() {
     const std::size_t size = cell_size_ * ranks() * ranks();
@@ -123,7 +133,7 @@ class commons {
       file = make_shared_file(size);
       for (int rank = 1; rank < group_->size(); ++rank) {
         co_await group_->recv(rank, message, label());
-        shm_greeting::send(shm_address(where.socket_number).connect(), where.nonce, file);
+        hand_over(file, where);
         co_await group_->send(rank, {}, label());
       }
     } else {
