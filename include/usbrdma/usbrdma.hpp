@@ -11,6 +11,7 @@
 #include <usbrdma/core/stop.hpp>
 #include <usbrdma/core/task.hpp>
 #include <usbrdma/core/when.hpp>
+#include <usbrdma/group/heap.hpp>
 #include <usbrdma/group/join.hpp>
 #include <usbrdma/io/context.hpp>
 #include <usbrdma/io/file.hpp>
