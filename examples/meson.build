@@ -14,3 +14,8 @@ load_shard = executable(
   'load_shard.cpp',
   dependencies: [precompiled, dependency('libsodium'), dependency('libxxhash')],
 )
+
+# tests/cli starts the ranks of these.
+tensor_parallel = executable('tensor_parallel', 'tensor_parallel.cpp', dependencies: precompiled)
+agent_router = executable('agent_router', 'agent_router.cpp', dependencies: precompiled)
+symmetric_heap = executable('symmetric_heap', 'symmetric_heap.cpp', dependencies: precompiled)

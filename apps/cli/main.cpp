@@ -30,6 +30,7 @@ int run_command(int argc, char** argv) {
   cli::add_tunnel_command(app);
   cli::add_run_command(app);
   cli::add_doctor_command(app);
+  cli::add_topo_command(app);
   cli::add_sync_command(app);
   cli::add_serve_command(app);
   cli::add_pull_command(app);

@@ -11,6 +11,9 @@ tool_sources = files(
   'doctor/rdma.cpp',
   'doctor/system.cpp',
   'doctor/thunderbolt.cpp',
+  'topo.cpp',
+  'topo/plan.cpp',
+  'topo/survey.cpp',
 )
 
 tool_deps = [

@@ -15,6 +15,7 @@ foreach name : [
   'test_doctor',
   'test_sync',
   'test_store',
+  'test_topo',
 ]
   test(
     'tool ' + name.replace('test_', ''),
@@ -36,4 +37,28 @@ if get_option('examples')
     workdir: meson.current_source_dir(),
     depends: [usbrdma_tool, load_shard],
   )
+  test(
+    'cluster examples',
+    python,
+    args: ['-B', '-m', 'unittest', 'test_cluster_examples'],
+    env: {
+      'USBRDMA_TOOL': usbrdma_tool.full_path(),
+      'USBRDMA_EXAMPLES': meson.project_build_root() / 'examples',
+    },
+    workdir: meson.current_source_dir(),
+    depends: [usbrdma_tool, tensor_parallel, agent_router, symmetric_heap],
+  )
 endif
+
+test(
+  'tool in the guest',
+  rdma_guest,
+  args: ['python3', '-B', '-m', 'unittest', 'test_cluster_in_guest'],
+  env: {'USBRDMA_TOOL': usbrdma_tool.full_path()},
+  workdir: meson.current_source_dir(),
+  depends: usbrdma_tool,
+  suite: 'guest',
+  timeout: 60,
+  is_parallel: false,
+  priority: -1,
+)
