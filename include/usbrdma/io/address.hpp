@@ -127,7 +127,7 @@ inline host_and_port parse_address(std::string_view text) {
   }
   if (host.empty()) throw malformed("has no host: 0.0.0.0 and [::] listen on every interface");
   const auto odd = [](char letter) {
-    return (letter >= 0 && letter <= ' ') || letter == '[' || letter == ']';
+    return static_cast<unsigned char>(letter) <= ' ' || letter == '[' || letter == ']';
   };
   if (std::any_of(host.begin(), host.end(), odd)) throw malformed("has a malformed host");
   const std::optional<std::uint16_t> port = parse_number<std::uint16_t>(whole.substr(colon + 1));
