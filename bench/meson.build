@@ -10,6 +10,8 @@ executable(
   dependencies: precompiled,
 )
 
+executable('verbs_calls', 'programs/verbs_calls.cpp', dependencies: [precompiled, verbs_model])
+
 zeromq_dep = dependency('libzmq', required: false)
 if zeromq_dep.found()
   executable('zeromq_rate', 'peers/zeromq_rate.cpp', dependencies: zeromq_dep)
