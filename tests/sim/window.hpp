@@ -32,25 +32,7 @@ class window : immovable {
 
   void use(bool cancel) {
     slot& target = slots_[world_->roll.below(2)];
-    if (target.busy) return;
-    check_contents(target);
-    const bool writing = !world_->roll.one_in(3);
-    const bool astray = world_->roll.one_in(16);
-    order wanted = order_for(writing ? order::kind::write : order::kind::read);
-    wanted.urgency = world_->roll.urgency();
-    wanted.grant = id_;
-    wanted.address = reinterpret_cast<std::uintptr_t>(target.memory.data());
-    if (astray) wanted.address += exposed_->memory.size();
-    target.busy = true;
-    target.allowed =
-        !astray && exposed_->lent && allows(rights_, writing ? access::write : access::read);
-    target.coming = world_->roll.next();
-    if (writing && target.allowed) target.known.reset();
-    buffer& local = writing ? memory_->lend_filled(target.memory.size(), target.coming)
-                            : memory_->lend(target.memory.size(), true);
-    operation& started = user_->submit(
-        wanted, &local, [this, &target](const operation& done) { used(target, done); });
-    if (cancel) user_->cancel_later(started);
+    start(target, !world_->roll.one_in(3), cancel);
   }
 
   void revoke() {
@@ -81,6 +63,27 @@ class window : immovable {
     bool came_in_time = false;  // Whether that write was in place when the grant ended.
   };
 
+  void start(slot& target, bool writing, bool cancel) {
+    if (target.busy) return;
+    check_contents(target);
+    const bool astray = world_->roll.one_in(16);
+    order wanted = order_for(writing ? order::kind::write : order::kind::read);
+    wanted.urgency = world_->roll.urgency();
+    wanted.grant = id_;
+    wanted.address = reinterpret_cast<std::uintptr_t>(target.memory.data());
+    if (astray) wanted.address += exposed_->memory.size();
+    target.busy = true;
+    target.allowed =
+        !astray && exposed_->lent && allows(rights_, writing ? access::write : access::read);
+    target.coming = world_->roll.next();
+    if (writing && target.allowed) target.known.reset();
+    buffer& local = writing ? memory_->lend_filled(target.memory.size(), target.coming)
+                            : memory_->lend(target.memory.size(), true);
+    operation& started = user_->submit(
+        wanted, &local, [this, &target](const operation& done) { used(target, done); });
+    if (cancel) user_->cancel_later(started);
+  }
+
   void check_contents(const slot& which) const {
     world_->check(!exposed_->lent || !which.known || user_memory::holds(which.memory, *which.known),
                   "wrong bytes: exposed memory changed after a write had completed");
@@ -92,6 +95,12 @@ class window : immovable {
       world_->count("writes and reads that were denied");
       world_->check(!target.allowed || revoking_ || owner_->gave_up || id_ == 0,
                     "a rightful access was denied");
+    }
+    // A write that follows at once is the one that the cancelled bytes could overtake.
+    if (done.outcome == errc::cancelled && done.what == order::kind::write) {
+      user_->after({}, [this, &target] {
+        if (world_->stormy) start(target, true, false);
+      });
     }
     if (done.outcome != success) return;
     world_->check(target.allowed, "an access succeeded without the right");
