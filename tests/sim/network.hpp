@@ -49,6 +49,11 @@ class network : immovable {
     }
   }
 
+  /// Keeps a host from its loop for longer than a cancellation waits.
+  void distract(const host& which) {
+    if (world_->stormy) pause(which.side, limits::cancel_grace + roll().spread(5ms, 50ms));
+  }
+
   /// Nothing gets through ever again.
   void cut_for_good() {
     cut_ = true;

@@ -101,6 +101,8 @@ class run : immovable {
       return;
     }
     window& chosen = windows_[windows_.size() - 1 - roll().spread(0, windows_.size() - 1)];
+    // Only a cancellation that the peer leaves unanswered has to take a write back by force.
+    if (what > 2 && cancel && roll().one_in(4)) network_.distract(chosen.owner());
     if (what > 2 && !chosen.user().is_away()) chosen.use(cancel);
     if (what == 1 && !chosen.owner().is_away()) chosen.revoke();
     if (what == 2 && !chosen.owner().is_away() && roll().one_in(2)) chosen.evict();
