@@ -6,6 +6,7 @@ group_sources = [
   'failure_test.cpp',
   'cables_test.cpp',
   'verbs_test.cpp',
+  'heap_test.cpp',
 ]
 
 mpi_dep = dependency('ompi-c', required: false, include_type: 'system')
