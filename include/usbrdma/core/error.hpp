@@ -88,6 +88,7 @@ class error_category final : public std::error_category {
 
 inline std::error_code make_error_code(errc code) noexcept {
   // Never destroyed, because another thread's loop may still fail while the process exits.
+  // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new)
   static const auto* const category = new detail::error_category;
   return {static_cast<int>(code), *category};
 }

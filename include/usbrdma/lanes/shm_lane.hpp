@@ -259,6 +259,7 @@ class shm_lane final : public lane, source, readiness_listener {
 
   /// In TCP's words, which the channel knows to be no cause for a warning.
   static const char* peer_gone() noexcept {
+    // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new)
     static const auto* const words = new std::string(std::system_category().message(ECONNRESET));
     return words->c_str();
   }
