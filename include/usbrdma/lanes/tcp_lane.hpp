@@ -118,9 +118,9 @@ class tcp_lane final : public lane, source, readiness_listener {
       const auto count = static_cast<std::size_t>(result);
       const std::size_t landed = std::min(count, direct.size());
       const bool drained = count < direct.size() + staged.size();
-      if (direct.size() >= bulk_read) in_bulk_ = true;
-      if (direct.empty() && round > 0) in_bulk_ = false;
-      if (direct.empty() && drained) in_bulk_ = false;
+      // Control frames come between large messages, so bulk ends only when the look-ahead was too
+      // short for something small.
+      if (direct.size() >= bulk_read || round > 0) in_bulk_ = direct.size() >= bulk_read;
       if (landed > 0) sink_->landed(landed);
       if (count > landed && socket_) sink_->receive(staged.first(count - landed));
       if (drained || !socket_) break;
