@@ -20,13 +20,17 @@ ur::task<> sweep_counts(ur::group& world) {
 }
 
 ur::task<> sweep_chunks(ur::group& world) {
-  constexpr std::size_t chunk = ur::detail::pipeline::largest_chunk / 4;
+  constexpr std::size_t chunk = ur::detail::pipeline::spread_chunk / 4;
   for (const std::size_t count : {chunk - 1, chunk, chunk + 1}) {
     co_await test::check_collectives(world, count);
   }
-  // Enough for every strand to take a second chunk.
-  const std::size_t most = (ur::detail::pipeline::window + 1) * chunk;
-  if (world.size() <= 3) co_await test::check_collectives(world, (2 * most) + 1);
+  // Enough for a strand to take a second chunk.
+  const std::size_t most =
+      (ur::detail::pipeline::window * ur::detail::pipeline::largest_chunk / 4) + 1;
+  if (world.size() <= 3) {
+    co_await test::check_collectives(world, most);
+    co_await test::check_all_reduce(world, static_cast<std::size_t>(world.size()) * most);
+  }
   const std::size_t cells =
       ur::detail::commons::cell_size_for(world.size()) / 4 * static_cast<std::size_t>(world.size());
   co_await test::check_all_reduce(world, cells - 1);

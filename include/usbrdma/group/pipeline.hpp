@@ -18,7 +18,9 @@ namespace usbrdma::detail {
 class pipeline {
  public:
   static constexpr std::size_t window = 4;  ///< Strands for each tree.
-  static constexpr std::size_t largest_chunk = std::size_t{256} << 10;
+  static constexpr std::size_t largest_chunk = std::size_t{512} << 10;
+  /// For data that is only passed on, where each hop adds the time of a chunk.
+  static constexpr std::size_t spread_chunk = std::size_t{256} << 10;
 
   static std::size_t memory_for(const routes& ways) noexcept {
     const auto need = [](std::size_t inflows) { return inflows * window * chunk_for(inflows); };
@@ -113,7 +115,7 @@ class pipeline {
       case collective::all_gather: {
         const bytes out = part_of(request.out, tree.owner, index);
         const const_bytes in = owned ? share_of(request.in, index % ways(), ways()) : out;
-        return start(strands, {&tree, in, out, index, 0, largest_chunk},
+        return start(strands, {&tree, in, out, index, 0, spread_chunk},
                      [&](const strand& each) { return spread_along(each, tree.owner); });
       }
       case collective::broadcast: {
@@ -122,7 +124,7 @@ class pipeline {
         if (tree.owner == root) return;
         const std::size_t place = tree.owner < root ? index : index - ways();
         const bytes share = share_of(request.out, place, trees - ways());
-        return start(strands, {&tree, share, share, index, 0, largest_chunk},
+        return start(strands, {&tree, share, share, index, 0, spread_chunk},
                      [&](const strand& each) { return spread_along(each, root); });
       }
       case collective::all_to_all: return start_deliveries(request, index, strands);
