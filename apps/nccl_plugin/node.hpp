@@ -2,6 +2,8 @@
 // loop also keeps acknowledgements and failover going while the host is busy elsewhere.
 #pragma once
 
+#include <sched.h>
+
 #include <csignal>
 #include <future>
 #include <map>
@@ -119,6 +121,17 @@ class node {
     return pointer;
   }
 
+  /// The host polls in a thread of its own. Where CPUs are few, as when a launcher binds a rank to
+  /// one core, a loop that spins would keep that thread from seeing its result.
+  static ur::context_options loop_options() {
+    ur::context_options options;
+    cpu_set_t allowed;
+    if (::sched_getaffinity(0, sizeof allowed, &allowed) == 0 && CPU_COUNT(&allowed) < 4) {
+      options.spin = {};
+    }
+    return options;
+  }
+
   static ur::listener listen_everywhere(ur::context& ctx, const ur::channel_options& options) {
     try {
       return ur::listen(ctx, "[::]:0", options);
@@ -159,7 +172,7 @@ class node {
       if (::sigfillset(&all) != 0 || ::pthread_sigmask(SIG_SETMASK, &all, nullptr) != 0) {
         throw fault(status::system_error, "cannot keep signals from the plugin's thread");
       }
-      ctx_ = &ctx.emplace();
+      ctx_ = &ctx.emplace(loop_options());
       const std::string address = door.emplace(listen_everywhere(*ctx, options)).addresses().at(0);
       port_ = static_cast<std::uint16_t>(std::stoi(address.substr(address.rfind(':') + 1)));
       board_ = &board.emplace(*ctx, options, id_, listeners_);
