@@ -50,3 +50,10 @@ gloo_dep = meson.get_compiler('cpp').find_library('gloo', required: false)
 if gloo_dep.found()
   executable('gloo_all_reduce', 'peers/gloo_all_reduce.cpp', dependencies: [gloo_dep, dependency('threads')])
 endif
+
+executable(
+  'nccl_host',
+  'programs/nccl_host.cpp',
+  include_directories: ['../apps/nccl_plugin', '../tests/nccl'],
+  dependencies: dependency('dl'),
+)
