@@ -298,9 +298,15 @@ TEST_CASE("ranks connect only if USBRDMA_KEY_FILE gives them the same key") {
       set_variable("USBRDMA_KEY_FILE", path);
       const nccl::host net(PLUGIN, 11);
       std::filesystem::remove(path);
-      const auto talk = [&] { test::mesh(net, &me, {1000}).exchange(1); };
-      same ? talk() : test::refuses(talk, status::invalid_usage, "key");
+      nccl::handle_bytes handle{};
+      void* door = net.listen(handle);
+      handle = me.swap(handle);
+      const auto call = [&] {
+        net.close_send(test::poll([&] { return net.try_connect(handle); }));
+      };
+      same ? call() : test::refuses(call, status::invalid_usage, "key");
       me.barrier();
+      net.close_listen(door);
     });
   }
 }
