@@ -21,6 +21,8 @@ struct lane_traits {
   bool direct_reads = false;
   /// Whether `send` needs neither a system call nor a `flush`, so that batches save little.
   bool cheap_sends = false;
+  /// The bytes that are worth having in flight however slow the lane is, unless urgent data waits.
+  std::size_t least_window = 0;
   /// The longest silence of a healthy lane, while the peer answers on another.
   duration patience = std::chrono::milliseconds(20);
 };

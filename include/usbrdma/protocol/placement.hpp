@@ -119,7 +119,9 @@ class piece_planner {
     const std::size_t wanted = gauge(which).bytes_in(which.latency.seconds()) +
                                std::min(gauge(which).bytes_in(slack_), ample);
     const std::uint64_t earned = first_window + gauge(which).delivered();
-    return std::clamp<std::uint64_t>(wanted, 2 * smallest_piece,
+    const bool urgent = slack_ < 1e-3;
+    const std::size_t least = urgent ? 0 : which.traits().least_window;
+    return std::clamp<std::uint64_t>(std::max(wanted, least), 2 * smallest_piece,
                                      std::min<std::uint64_t>(earned, largest_window));
   }
 
