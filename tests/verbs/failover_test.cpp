@@ -182,6 +182,26 @@ TEST_CASE("whichever set-up call fails, a channel opens or gives that as the cau
   CHECK(refusals >= 20);
 }
 
+MODEL_TEST("a WRITE that the target refuses is not taken for data that arrived") {
+  fabric.add_cable({});
+  const test::log_capture quiet;
+  const test::meeting where = test::meeting_on(fabric);
+  channel_ends ends = co_await channel_ends::open(ctx, where, 1);
+  ur::region<std::byte> source = ctx.allocate<std::byte>(1 << 20);
+  ur::region<std::byte> target = ctx.allocate<std::byte>(source.size());
+  test::fill_noise(source, 1);
+  // The receive uses the key of the later region, which ends while the transfer runs.
+  ur::region<std::byte> overlapping = ctx.adopt(target);
+  const std::uint64_t before = fabric.calls(1).registrations;
+  const auto deregister = [&]() -> ur::task<> {
+    while (fabric.calls(1).registrations == before) co_await ctx.sleep(0ms);
+    overlapping = {};
+  };
+  co_await ur::when_all(channel_ends::pass(ends.near, ends.far, source, target), deregister());
+  CHECK(test::same_bytes(source, target));
+  CHECK_FALSE(fabric.take_breaches().empty());
+}
+
 // Scenario 19.
 MODEL_TEST("whichever completion fails, the data is exact") {
   fabric.add_cable({});

@@ -147,6 +147,7 @@ class verbs_lane final : public lane, public verbs_driver, flusher {
     return {.max_direct = terms.writes ? std::min(best, terms.max_message) : 0,
             .direct_depth = terms.writes ? (facts.info.usb4 ? direct_depth / 2 : direct_depth) : 0,
             .direct_reads = terms.writes && terms.reads,
+            .skips_refused_writes = facts.info.usb4,
             // Each request costs system calls at both ends, so a slow lane gets whole ones too.
             .least_window = terms.writes ? 3 * best : 0,
             .patience = std::chrono::milliseconds(300)};  // A lost frame takes 67-134 ms to resend.

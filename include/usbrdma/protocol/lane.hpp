@@ -19,6 +19,9 @@ struct lane_traits {
   std::size_t direct_depth = 0;
   /// Whether direct transfers can read, as well as write.
   bool direct_reads = false;
+  /// Whether the far device carries on after it has refused a write. Bytes that follow a write then
+  /// prove nothing, and only its completion does.
+  bool skips_refused_writes = false;
   /// Whether `send` needs neither a system call nor a `flush`, so that batches save little.
   bool cheap_sends = false;
   /// The bytes that are worth having in flight however slow the lane is, unless urgent data waits.
@@ -94,7 +97,8 @@ class lane : immovable {
   /// address. The next `send` offers as many bytes again.
   virtual void recall() noexcept {}
 
-  /// Starts a direct transfer. A write is in place before any byte that is sent after it arrives.
+  /// Starts a direct transfer. A write that is not refused is in place before any byte that is sent
+  /// after it arrives.
   virtual void post(const direct_transfer& /*transfer*/) noexcept {
     panic("a direct transfer was posted on a lane that has none");
   }
