@@ -22,7 +22,6 @@ struct three_ranks {
   ur::task<> fail(std::error_condition code, std::string words) {
     const auto body = [&](ur::group& world) -> ur::task<> {
       const int rank = world.rank();
-      INFO(rank);
       co_await test::fails(ur::models::sync(*ctx, world, paths[rank], options[rank]), code, words);
     };
     co_await test::on_ranks(*ctx, 3, body);
