@@ -107,16 +107,30 @@ def rsync(trial: Trial, receivers: int = 1) -> dict[str, float]:
 
 
 def limit(trial: Trial) -> dict[str, float]:
-    """The least of plain sockets on every cable, direct reads and direct writes."""
-    size = size_for(trial) // (64 * MIB) * 64 * MIB or 64 * MIB
+    """The least of plain sockets on every cable, direct reads, and direct writes that are synced.
+
+    The disk gets its best case: four files in flight, whose space has been reserved.
+    """
+    files, block = 4, 16 * MIB
+    count = max(1, size_for(trial) // files // block)
+    size = files * count * block
     rates = {"link Gb/s": sockets.limit(trial)["Gb/s"]}
-    with model(1, size) as folder:
-        file = folder / "0/0.safetensors"
-        steps = {"read": [f"if={file}", "of=/dev/null", "iflag=direct"],
-                 "write": ["if=/dev/zero", f"of={folder}/1", "oflag=direct", "conv=fsync"]}
+    with model(files, size) as folder:
+        steps = {"read": ["if=FILE", "of=/dev/null", "iflag=direct"],
+                 "write": ["if=/dev/zero", "of=FILE.new", "oflag=direct,dsync", "conv=notrunc"]}
+        originals = list(folder.glob("0/*"))
+        for file in originals:
+            with open(f"{file}.new", "wb") as new:
+                os.posix_fallocate(new.fileno(), 0, count * block)
         for name, arguments in steps.items():
             start = time.monotonic()
-            trial.bed.start(0, "dd", "bs=64M", f"count={size // (64 * MIB)}", *arguments).wait()
+            copies = [
+                trial.bed.start(0, "dd", f"bs={block}", f"count={count}",
+                                *(word.replace("FILE", str(file)) for word in arguments))
+                for file in originals
+            ]
+            for copy in copies:
+                copy.wait()
             rates[f"disk {name} Gb/s"] = rate_and_time(size, start)["Gb/s"]
     return {"Gb/s": min(rates.values()), **rates}
 
