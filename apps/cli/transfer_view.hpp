@@ -52,8 +52,8 @@ class progress_bar {
     const double share = total == 0 ? 1 : static_cast<double>(done) / static_cast<double>(total);
     std::string bar(static_cast<std::size_t>(share * width), '#');
     bar.resize(width, '-');
-    const std::string text = format("[%s] %3.0f%% of %s  %s", bar.c_str(), std::floor(share * 100),
-                                    format_size(total).c_str(), format_rate(rate).c_str());
+    std::string text = format("[%s] %3.0f%% of %s  %s", bar.c_str(), std::floor(share * 100),
+                              format_size(total).c_str(), format_rate(rate).c_str());
     if (rate <= 0) return text;
     const double left = std::ceil(static_cast<double>(total - done) / rate);
     return text + format("  %.0f:%02.0f left", std::floor(left / 60), std::fmod(left, 60));
