@@ -12,6 +12,11 @@ class script {
  public:
   explicit script(fuzz::input input) : input_(input) {
     for (const bool is_device : {false, true}) peer_.add_lane(is_device);
+    // Chance alone would hardly ever get as far as a large message on its way in.
+    if (input_.below(2) == 0) return;
+    peer_.send_frame(peer_.ports[0], frame_kind::offer,
+                     bytes_of(frame::offer{{}, {}, 32768, 1, 0}));
+    peer_.submit(order::kind::recv, 32768);
   }
 
   void play() {
