@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include <usbrdma/core/text.hpp>
+#include <usbrdma/protocol/engine_host.hpp>
 #include <usbrdma/protocol/grant_table.hpp>
 #include <usbrdma/protocol/initiator.hpp>
 #include <usbrdma/protocol/liveness.hpp>
@@ -12,20 +13,6 @@
 #include <usbrdma/protocol/sender.hpp>
 
 namespace usbrdma::detail {
-
-/// Whoever drives an engine. No call may enter the engine again, except to read it or to `carry`.
-class engine_host {
- public:
-  /// `pump` should be called before user code runs again.
-  virtual void wake() noexcept = 0;
-  virtual void on_link_up(const link& which) noexcept = 0;
-  virtual void on_link_down(const link& which, std::string_view reason) noexcept = 0;
-  virtual void on_note(const_bytes note) noexcept = 0;
-  virtual void on_end() noexcept = 0;
-
- protected:
-  ~engine_host() = default;
-};
 
 /// One end of a channel, as a plain state machine: it makes no system call, reads no clock and
 /// knows no coroutine. Its host gives it lanes, requests and the time, calls `pump` when woken, and
