@@ -5,12 +5,12 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 
+#include <usbrdma/core/functional.hpp>
 #include <usbrdma/core/log.hpp>
 #include <usbrdma/lanes/lane_filter.hpp>
 

@@ -5,13 +5,13 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
-#include <functional>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include <usbrdma/core/error.hpp>
+#include <usbrdma/core/functional.hpp>
 #include <usbrdma/core/text.hpp>
 
 namespace usbrdma {

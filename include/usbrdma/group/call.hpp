@@ -5,10 +5,10 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
-#include <functional>
 #include <span>
 #include <string>
 
+#include <usbrdma/core/functional.hpp>
 #include <usbrdma/group/reduce.hpp>
 #include <usbrdma/memory/element.hpp>
 

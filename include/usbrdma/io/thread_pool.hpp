@@ -6,7 +6,6 @@
 #include <concepts>
 #include <condition_variable>
 #include <exception>
-#include <functional>
 #include <mutex>
 #include <optional>
 #include <stop_token>
@@ -15,6 +14,7 @@
 #include <vector>
 
 #include <usbrdma/core/error.hpp>
+#include <usbrdma/core/functional.hpp>
 #include <usbrdma/core/waiter.hpp>
 #include <usbrdma/io/helpers.hpp>
 
