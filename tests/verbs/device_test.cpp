@@ -22,7 +22,7 @@ MODEL_TEST("the list tells USB4 rails from other cards, and leaves none open") {
   CHECK(names == "card2 card3 usb4_rdma0* usb4_rdma1* usb4_rdma5* usb4_rdma6* ");
   CHECK(ports[1].active);
   CHECK(ports[1].mtu == 1024);
-  CHECK(ports[1].numa_node == 1);
+  CHECK(ports[1].node == ur::numa_node{1});
   CHECK(ports[1].gid == "::ffff:10.99.1.2");
   CHECK(ports[1].problem.empty());
   CHECK(fabric.live().contexts == 0);

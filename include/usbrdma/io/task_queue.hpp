@@ -51,18 +51,18 @@ class task_queue : detail::immovable {
   /// An item that is to be moved is used where it lies, so it must live until the await ends: do
   /// not `spawn` or store the push of a temporary.
   template <detail::pushable<T> Item = T>
-  auto push(Item&& item, priority rank = priority::normal) {
+  auto push(Item&& item, priority urgency = priority::normal) {
     constexpr bool at_risk = std::is_aggregate_v<Item> || detail::closure_like<Item>;
     static_assert(!at_risk || std::is_trivially_destructible_v<Item>,
                   "Give this item a name, and pass that to push (or to push_from, to move it): GCC "
                   "12 destroys a temporary aggregate or closure in an await expression twice.");
-    return push_operation({lobby_.get(), offer(std::forward<Item>(item)), level_of(rank)});
+    return push_operation({lobby_.get(), offer(std::forward<Item>(item)), level_of(urgency)});
   }
 
   /// The same, and moves from `item` on success even if it could be copied.
-  auto push_from(T& item, priority rank = priority::normal) {
+  auto push_from(T& item, priority urgency = priority::normal) {
     return push_operation(
-        {lobby_.get(), detail::offered_item<T>(std::addressof(item)), level_of(rank)});
+        {lobby_.get(), detail::offered_item<T>(std::addressof(item)), level_of(urgency)});
   }
 
   /// Awaits the next item. Yields an empty optional once the queue is closed and drained.
@@ -70,16 +70,16 @@ class task_queue : detail::immovable {
 
   /// `push` for a plain thread. Throws `errc::cancelled` if `stop` is requested first.
   template <detail::pushable<T> Item = T>
-  void blocking_push(Item&& item, priority rank = priority::normal,
+  void blocking_push(Item&& item, priority urgency = priority::normal,
                      const std::stop_token& stop = {}) {
-    push_and_block(offer(std::forward<Item>(item)), rank, stop, std::nullopt);
+    push_and_block(offer(std::forward<Item>(item)), urgency, stop, std::nullopt);
   }
 
   /// The same, and throws `errc::timed_out` after `limit`.
   template <detail::pushable<T> Item = T, class Rep, class Period>
   void blocking_push_for(Item&& item, std::chrono::duration<Rep, Period> limit,
-                         priority rank = priority::normal, const std::stop_token& stop = {}) {
-    push_and_block(offer(std::forward<Item>(item)), rank, stop, detail::saturate(limit));
+                         priority urgency = priority::normal, const std::stop_token& stop = {}) {
+    push_and_block(offer(std::forward<Item>(item)), urgency, stop, detail::saturate(limit));
   }
 
   /// `pop` for a plain thread. Throws `errc::cancelled` if `stop` is requested first.
@@ -96,8 +96,8 @@ class task_queue : detail::immovable {
 
   /// Returns false instead of waiting for room. Throws `errc::closed`.
   template <detail::pushable<T> Item = T>
-  [[nodiscard]] bool try_push(Item&& item, priority rank = priority::normal) {
-    const std::size_t level = level_of(rank);
+  [[nodiscard]] bool try_push(Item&& item, priority urgency = priority::normal) {
+    const std::size_t level = level_of(urgency);
     detail::offered_item<T> offered = offer(std::forward<Item>(item));
     const detail::ring_status status = insist([&] { return lobby_->push(offered.get(), level); });
     if (status == detail::ring_status::closed) throw detail::closed_queue();
@@ -130,8 +130,8 @@ class task_queue : detail::immovable {
     return {std::in_place, std::forward<Item>(item)};
   }
 
-  static std::size_t level_of(priority rank) {
-    const auto level = static_cast<std::size_t>(rank);
+  static std::size_t level_of(priority urgency) {
+    const auto level = static_cast<std::size_t>(urgency);
     if (level >= lobby::levels) {
       throw error(errc::invalid_argument,
                   detail::concat(detail::queue_push_step, ": there is no priority ", level));
@@ -147,11 +147,11 @@ class task_queue : detail::immovable {
     }
   }
 
-  void push_and_block(detail::offered_item<T> item, priority rank, const std::stop_token& stop,
+  void push_and_block(detail::offered_item<T> item, priority urgency, const std::stop_token& stop,
                       std::optional<detail::duration> limit) {
     detail::blocked_thread<T> self;
     self.source = std::addressof(item.get());
-    self.level = level_of(rank);
+    self.level = level_of(urgency);
     if (!self.wait(*lobby_, stop, limit)) throw detail::closed_queue();
   }
 

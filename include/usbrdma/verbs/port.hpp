@@ -5,10 +5,12 @@
 #include <net/if.h>
 
 #include <cstring>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include <usbrdma/memory/numa.hpp>
 #include <usbrdma/verbs/gid.hpp>
 #include <usbrdma/verbs/handle.hpp>
 #include <usbrdma/verbs/usb4.hpp>
@@ -23,8 +25,8 @@ struct device_info {
   bool active = false;
   /// Whether it is a rail of the `usb4_rdma` driver.
   bool usb4 = false;
-  /// The NUMA node that the device is attached to, or -1 if none is known.
-  int numa_node = -1;
+  /// The NUMA node that the device is attached to, if one is known.
+  std::optional<numa_node> node;
   /// The port's MTU in bytes: 256 to 4096.
   std::uint32_t mtu = 0;
   /// The GID that a queue pair uses, as text, with its row in the table. Empty and -1 if none.
@@ -100,8 +102,8 @@ inline port_facts describe_port(ibv_context* opened, const ibv_device_attr& devi
   info.port = number;
   info.active = port.state == IBV_PORT_ACTIVE;
   info.usb4 = is_usb4(device);
-  info.numa_node =
-      parse_number<int>(read_attribute(controller + "/numa_node").value_or("")).value_or(-1);
+  const auto node = parse_number<int>(read_attribute(controller + "/numa_node").value_or(""));
+  if (node && *node >= 0) info.node = numa_node{*node};
   info.mtu = 128U << port.active_mtu;
   if (!facts.gids.empty()) {
     info.gid = gid_text(facts.gids.front().value);
