@@ -57,7 +57,7 @@ class grant_state final : block_user {
 /// Destroying it, or its region, also revokes it. But that cannot ask the peer, so it has to fence
 /// the RDMA lanes, which blocks and makes them rejoin. Prefer `revoke`.
 template <class T>
-class [[nodiscard]] grant {
+class [[nodiscard("destroying a grant revokes it")]] grant {
  public:
   grant() = default;
   grant(grant&&) noexcept = default;

@@ -12,7 +12,7 @@ namespace usbrdma {
 
 /// A value, or the error that took its place.
 template <class T = void>
-class [[nodiscard]] result {
+class [[nodiscard("it may hold an error")]] result {
   using stored = std::conditional_t<std::is_void_v<T>, std::monostate, T>;
 
  public:

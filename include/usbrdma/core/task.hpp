@@ -144,7 +144,7 @@ constexpr void reject_unsafe_temporary() {
 /// A coroutine that yields a `T`. It starts when it is awaited, on the context of the task that
 /// awaits it, and inherits that task's stop requests. An exception in it is rethrown by the await.
 template <class T>
-class [[nodiscard]] task {
+class [[nodiscard("a task does nothing until it is awaited")]] task {
   static_assert(!std::is_reference_v<T>, "A task yields a value. Return a pointer instead.");
 
  public:
@@ -166,6 +166,8 @@ class [[nodiscard]] task {
   detail::task_awaiter<T> operator co_await() && noexcept {
     return detail::task_awaiter<T>(std::exchange(frame_, {}));
   }
+
+  void operator co_await() & = delete;  // Write `co_await std::move(name)`.
 
  private:
   friend promise_type;

@@ -67,11 +67,12 @@ class waiter : runnable, cancel_listener {
 /// A small movable description of work. Nothing happens until it is awaited, which makes an
 /// `Awaiter` from its `Awaiter::request`.
 template <class Awaiter>
-class [[nodiscard]] operation {
+class [[nodiscard("an operation does nothing until it is awaited")]] operation {
  public:
   explicit operation(typename Awaiter::request request) : request_(std::move(request)) {}
 
   Awaiter operator co_await() && { return Awaiter(std::move(request_)); }
+  void operator co_await() & = delete;  // Write `co_await std::move(name)`.
 
  private:
   typename Awaiter::request request_;

@@ -60,6 +60,9 @@ task<detail::gathered<detail::await_result<A>>> when_all(std::vector<A> operands
   }
 }
 
+template <class T>
+void when_all(std::vector<task<T>>& name) = delete;  // Write `when_all(std::move(name))`.
+
 /// Runs tasks or operations until one ends, then stops and awaits the others. Yields a tuple of
 /// optionals that holds the result of every operand that completed, which may be several.
 ///
