@@ -9,6 +9,9 @@ template <class Buffer>
 concept can_send =
     requires(ur::channel peer, Buffer&& buffer) { peer.send(std::forward<Buffer>(buffer)); };
 
+template <class T>
+concept can_send_value = requires(ur::channel peer, const T& value) { peer.send_value(value); };
+
 template <class Buffer>
 concept can_recv = requires(ur::channel peer, Buffer& buffer) { peer.recv(buffer); };
 
@@ -19,6 +22,9 @@ concept can_write = requires(ur::channel peer, std::span<Local> local, ur::remot
 
 static_assert(can_send<const std::vector<float>&> && can_send<std::span<float>>);
 static_assert(!can_send<std::vector<float>> && !can_send<std::vector<std::string>&>);
+static_assert(can_send_value<std::array<int, 2>> && can_send_value<ur::remote<float>>);
+static_assert(!can_send_value<const char*> && !can_send_value<std::string_view> &&
+              !can_send_value<std::span<float>> && !can_send_value<std::string>);
 static_assert(can_recv<std::array<int, 2>> && !can_recv<const std::vector<float>>);
 static_assert(can_write<const float, float> && !can_write<int, float> &&
               !can_write<float, const float>);

@@ -57,9 +57,9 @@ class channel {
     return plain(message<detail::element_of<R>>(kind::send, memory, label, urgency));
   }
 
-  /// Sends a copy of `value` as a message of one element.
-  template <detail::element T>
-    requires(!std::is_array_v<T>)
+  /// Sends a copy of `value` as a message of one element. It may not be a pointer or a view, of
+  /// which only the address would travel.
+  template <detail::plain_value T>
   auto send_value(const T& value, tag label = {}, priority urgency = priority::normal) {
     using awaiter = detail::send_value_awaiter<sizeof(T)>;
     typename awaiter::request step{message<T>(kind::send, {}, label, urgency), {}};

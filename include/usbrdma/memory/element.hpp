@@ -26,16 +26,35 @@ concept element = std::is_trivially_copyable_v<T> && !std::is_volatile_v<T>;
 template <class R>
 using element_of = std::remove_reference_t<std::ranges::range_reference_t<R>>;
 
+// These are variables so that a compiler's explanation stops at their names, and quotes the remedy
+// beside them, rather than descend through the standard concepts.
+template <class R>
+inline constexpr bool is_contiguous_range =
+    std::ranges::contiguous_range<R> && std::ranges::sized_range<R>;
+
+template <class R>
+inline constexpr bool is_named_or_a_view = std::ranges::borrowed_range<R>;
+
+template <class T>
+inline constexpr bool is_pointer_or_view = std::is_pointer_v<T> || std::ranges::borrowed_range<T>;
+
 /// Memory that an operation may read: an lvalue or a view, never a temporary container.
 template <class R>
-concept readable_buffer = std::ranges::contiguous_range<R> && std::ranges::sized_range<R> &&
-                          std::ranges::borrowed_range<R> && element<element_of<R>>;
+concept readable_buffer = is_contiguous_range<R> &&  // For one value, pass std::span(&value, 1).
+                          is_named_or_a_view<R> &&   // Name the container, and pass that.
+                          element<element_of<R>>;
+
+/// What means the same to the peer when it is copied whole.
+template <class T>
+concept plain_value = !is_pointer_or_view<T> &&  // That is an address. Use send for its elements.
+                      !std::is_array_v<T> &&     // Use send.
+                      element<T>;                // For a string or a vector, use send.
 
 template <class R>
 concept writable_buffer = readable_buffer<R> && !std::is_const_v<element_of<R>>;
 
 template <class R, class T>
-concept buffer_of = std::same_as<std::remove_const_t<element_of<R>>, std::remove_const_t<T>>;
+concept buffer_of = std::is_same_v<std::remove_const_t<element_of<R>>, std::remove_const_t<T>>;
 
 template <readable_buffer R>
 std::span<element_of<R>> span_of(R&& range) {
@@ -99,7 +118,7 @@ class type_code {
 };
 
 template <class T, class... Candidates>
-concept one_of = (std::same_as<T, Candidates> || ...);
+concept one_of = std::disjunction_v<std::is_same<T, Candidates>...>;
 
 template <class T>
 consteval type_code::kind kind_of() {
