@@ -208,9 +208,10 @@ ASYNC_TEST("wrong arguments fail only that call, and keep no rank waiting") {
     std::vector<int> memory(64);
     const std::span<int> low = std::span(memory).first(32);
     const std::span<int> high = std::span(memory).last(32);
-    co_await test::fails(world.broadcast(low, 2), invalid, "root");
+    co_await test::fails(world.broadcast(low, 2), invalid, "the root is 2");
     co_await test::fails(world.all_reduce(low, ur::reduce{9}), invalid, "operation");
-    co_await test::fails(world.all_gather(low, high), invalid, "one `in` for each rank");
+    co_await test::fails(world.all_gather(low, high), invalid,
+                         "one `in` for each rank (`in` has 128 bytes and `out` 128");
     co_await test::fails(world.all_gather(low.subspan(1, 16), low), invalid, "overlap");
     co_await test::fails(world.reduce_scatter(low, high, ur::reduce::sum), invalid, "one `out`");
     co_await test::fails(world.all_to_all(low, low), invalid, "overlap");

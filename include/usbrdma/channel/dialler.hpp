@@ -254,8 +254,10 @@ class dialler : public std::enable_shared_from_this<dialler>, immovable {
   std::string explain_no_lane() const {
     const auto list_of = [](const std::vector<endpoint>& ends) {
       std::string names;
-      for (const endpoint& end : ends)
-        names += concat(names.empty() ? "" : ", ", to_string(end.kind), ":", end.name);
+      for (const endpoint& end : ends) {
+        names += concat(names.empty() ? "" : ", ", to_string(end.kind));
+        if (!end.name.empty()) names += concat(":", end.name);
+      }
       return names.empty() ? "only the address that was dialled" : names;
     };
     std::string text = concat("no lane may carry data. This side has ", list_of(local_),
@@ -272,6 +274,7 @@ class dialler : public std::enable_shared_from_this<dialler>, immovable {
       if (!is_open(each) && !each.last_failure.empty())
         text += concat("; ", name, " to ", each.ends.remote.name, ": ", each.last_failure);
     }
+    if (local_.empty()) text += ". `usbrdma doctor` lists this side's interfaces and RDMA devices";
     return text;
   }
 

@@ -154,6 +154,13 @@ struct call {
     return nullptr;
   }
 
+  /// The numbers that `mistake` judges.
+  std::string arguments(int ranks) const {
+    const std::string group = concat("the group's size is ", ranks);
+    if (what.kind == collective::broadcast) return concat("the root is ", what.root, "; ", group);
+    return concat("`in` has ", in.size(), " bytes and `out` ", out.size(), "; ", group);
+  }
+
   bool overlaps() const noexcept {
     constexpr std::less<const std::byte*> before;
     return before(in.data(), out.data() + out.size()) && before(out.data(), in.data() + in.size());

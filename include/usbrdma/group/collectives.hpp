@@ -51,7 +51,8 @@ class collectives : immovable {
       co_await self->give_up(request.what, reached, failure, caller.cancelled());
     }
     if (mistake != nullptr) {
-      throw error(errc::invalid_argument, concat(name_of(request.what.kind), ": ", mistake));
+      throw error(errc::invalid_argument, concat(name_of(request.what.kind), ": ", mistake, " (",
+                                                 request.arguments(group.size()), ")"));
     }
     if (reached.disagreement) throw error(*reached.disagreement);
   }

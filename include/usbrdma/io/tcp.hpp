@@ -82,7 +82,10 @@ inline descriptor listen_at(const socket_address& address) {
   if (!address.is_v4()) set_option(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
   int number = try_bind(socket.get(), address);
   if (number == 0 && ::listen(socket.get(), SOMAXCONN) != 0) number = errno;
-  if (number != 0) throw system_failure(number, concat("cannot listen at ", address.text()));
+  if (number != 0) {
+    const char* hint = number == EADDRNOTAVAIL ? ", which is no address of this machine" : "";
+    throw system_failure(number, concat("cannot listen at ", address.text(), hint));
+  }
   return socket;
 }
 
