@@ -137,8 +137,10 @@ void cli::add_bench_command(CLI::App& app) {
 
   CLI::Option* listen =
       command->add_option("--listen", given->listen, "Wait for callers at HOST:PORT")
+          ->check(address_list())
           ->type_name("ADDRESS");
-  command->add_flag("--once", given->once, "Exit after the first caller")->needs(listen);
+  command->add_flag("--once", given->once, "With --listen: exit after the first caller")
+      ->needs(listen);
   command->add_option("--max-memory", given->max_memory, "For buffers (default: half the memory)")
       ->transform(parsed_by(parse_size))
       ->type_name("SIZE");
@@ -150,6 +152,7 @@ void cli::add_bench_command(CLI::App& app) {
       "");
   for (CLI::Option* for_callers : {
            command->add_option("HOST:PORT", given->peer, "The listener to measure against")
+               ->check(address_list())
                ->type_name(""),
            command->add_option("--op", given->op, "What to measure (default: send)")
                ->check(CLI::IsMember(names).description(""))
@@ -167,6 +170,6 @@ void cli::add_bench_command(CLI::App& app) {
                              "Check every byte, and not a sample of each message"),
            command->add_flag("--json", given->json, "Print the result as JSON"),
        }) {
-    for_callers->excludes(listen);
+    for_callers->excludes(listen)->group("Caller's options");
   }
 }

@@ -68,7 +68,8 @@ void add_doctor_command(CLI::App& app) {
   command->add_flag("--strict", options->strict, "Fail on warnings too");
   command
       ->add_option("--root", options->root, "Check the sys, proc, dev, etc and usr in this folder")
-      ->check(CLI::ExistingDirectory);
+      ->check(CLI::ExistingDirectory.description(""))
+      ->type_name("DIR");
   command->callback([options] { run_doctor(*options); });
 }
 

@@ -1,6 +1,9 @@
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <cstdio>
 #include <exception>
+#include <memory>
+#include <string>
 
 #include "commands.hpp"
 
@@ -19,10 +22,20 @@ void complain(const char* message) {
   std::fprintf(stderr, "usbrdma: %s\n", cli::printable(message, /*multiline=*/true).c_str());
 }
 
+/// Leaves out which options need or exclude which. The error for a wrong pair says that.
+class brief_help : public CLI::Formatter {
+ public:
+  std::string make_option_opts(const CLI::Option* option) const override {
+    const std::string text = CLI::Formatter::make_option_opts(option);
+    return text.substr(0, std::min(text.find(" Needs:"), text.find(" Excludes:")));
+  }
+};
+
 int run_command(int argc, char** argv) {
   CLI::App app("Joins all the links between two machines into one channel.", "usbrdma");
   app.set_version_flag("--version", "usbrdma " USBRDMA_TOOL_VERSION);
   app.require_subcommand(0, 1);
+  app.formatter(std::make_shared<brief_help>());
 
   // The subcommands, in the order that --help lists them.
   cli::add_bench_command(app);

@@ -32,7 +32,9 @@ ur::models::cached_model pull_with_progress(const pull_arguments& given) {
 
 void pull_model(const pull_arguments& given) {
   if (given.unpin) return ur::models::unpin(given.cache, given.name);
-  if (given.options.cache_size == 0) throw CLI::RequiredError("a --cache-size above zero");
+  if (given.options.cache_size == 0) {
+    throw CLI::ValidationError("give --cache-size, the most that the cache may take, as in 500GB");
+  }
   const ur::models::cached_model model = pull_with_progress(given);
   if (!given.json) {
     std::puts(model.path().c_str());
@@ -52,10 +54,15 @@ void cli::add_pull_command(CLI::App& app) {
       *app.add_subcommand("pull", "Bring a served model into a local cache, and print its path");
   command.add_option("STORE", given->store, "Where `usbrdma serve` listens")
       ->type_name("HOST:PORT")
+      ->check(address_list())
       ->required();
-  command.add_option("NAME", given->name, "A file or folder inside the served folder")->required();
+  command.add_option("NAME", given->name, "A file or folder inside the served folder")
+      ->type_name("")
+      ->required();
   command.add_option("--cache", given->cache, "The cache's folder")->type_name("DIR")->required();
-  command.add_option("--cache-size", given->options.cache_size, "What its models may take: 500GB")
+  command
+      .add_option("--cache-size", given->options.cache_size,
+                  "What its models may take, as in 500GB. Required, except with --unpin")
       ->type_name("SIZE")
       ->transform(parsed_by(parse_size));
   CLI::Option* pin = command.add_flag("--pin", given->options.pin, "Never evict this model");
@@ -63,5 +70,6 @@ void cli::add_pull_command(CLI::App& app) {
   command.add_flag("--verify", given->options.verify, "Hash the cached copy, and repair it");
   add_limit_option(command, given->options.rate_limit);
   command.add_flag("--json", given->json, "Print a report in place of the path");
+  command.footer("Example: usbrdma pull store:7480 qwen/q4.gguf --cache models --cache-size 800GB");
   command.callback([given] { pull_model(*given); });
 }

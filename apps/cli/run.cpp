@@ -230,19 +230,23 @@ void add_run_command(CLI::App& app) {
   command->footer(
       "Example: usbrdma run -n 4 -- ./decode --tokens 64\n"
       "The exit status is that of the first rank to fail.");
-  command->add_option("-n,--ranks", options->ranks, "How many ranks to start")
+  command->add_option("-n,--ranks", options->ranks, "How many ranks to start, up to 256")
       ->required()
-      ->check(CLI::Range(1, 256));
+      ->check(CLI::Range(1, 256).description(""))
+      ->type_name("N");
   command->add_flag("--keep-going", options->keep_going, "Let the others finish when a rank fails");
   command->add_flag("--no-prefix", options->no_prefix, "Do not put the rank before each line");
   command
       ->add_option("--grace", options->grace, "Seconds from a failure to SIGTERM, and to SIGKILL")
-      ->check(CLI::Range(0.0, 86400.0))
+      ->check(seconds_between(0, 86400))
+      ->type_name("S")
       ->capture_default_str();
 
   // As a list, CLI11 would split an argument that is in square brackets.
   auto program = std::make_shared<std::string>();
-  command->add_option("command", *program, "After --, the program and its arguments")->required();
+  command->add_option("command", *program, "After --, the program and its arguments")
+      ->type_name("")
+      ->required();
   command->prefix_command();
   command->callback([=] {
     options->command = command->remaining();

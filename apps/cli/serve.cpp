@@ -35,10 +35,12 @@ void cli::add_serve_command(CLI::App& app) {
   const auto given = std::make_shared<serve_arguments>();
   CLI::App& command = *app.add_subcommand("serve", "Offer a folder of models to `usbrdma pull`");
   command.add_option("DIR", given->folder, "The folder, all of which clients may read")
+      ->type_name("")
       ->required()
       ->check(CLI::ExistingDirectory.description(""));
   command.add_option("--listen", given->listen, "Where to listen, such as 0.0.0.0:7480")
       ->type_name("HOST:PORT")
+      ->check(address_list())
       ->required();
   add_limit_option(command, given->rate_limit);
   add_no_key_flag(command, given->no_key);

@@ -80,6 +80,7 @@ void cli::add_sync_command(CLI::App& app) {
       "USBRDMA_SIZE and USBRDMA_COORDINATOR=HOST:PORT. A rerun moves only what is missing or "
       "differs.");
   command.add_option("PATH", given->path, "On rank 0 a file or folder; elsewhere, where it goes")
+      ->type_name("")
       ->required();
   add_limit_option(command, given->rate_limit);
   command.add_flag("--json", given->json, "Print the summary as one line of JSON");

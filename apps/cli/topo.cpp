@@ -137,7 +137,7 @@ usbrdma::task<bool> survey_cluster(usbrdma::context& ctx, const topo_options& op
 
   const bool fits = wanted.size() == 0 || wanted.size() == world.size();
   std::array<std::int32_t, 1> sound{fits ? 1 : 0};
-  if (world.rank() == 0 && fits) {
+  if (world.rank() == 0 && fits && world.size() > 1) {
     const topo::survey found =
         topo::take_survey(world.topology(), wanted, static_cast<double>(options.least_rate));
     if (options.json) print_survey_json(found);
@@ -183,25 +183,31 @@ void add_topo_command(CLI::App& app) {
   command->footer(
       "Start it on every machine, as you would start a job. Rank 0 prints.\n"
       "Every rank exits with 1 if a cable is slow, crossed or missing.");
-  CLI::Option* file = command->add_option("--hostfile,--devices", options->file,
-                                          "An MLX hostfile or device matrix to compare with");
+  CLI::Option* file = command
+                          ->add_option("--hostfile,--devices", options->file,
+                                       "An MLX hostfile or device matrix to compare with")
+                          ->type_name("FILE");
   static const std::map<std::string, topo::shape> shapes{
       {"chain", topo::shape::chain}, {"ring", topo::shape::ring}, {"mesh", topo::shape::mesh}};
   command
       ->add_option_function<std::string>(
           "--expect", [options](const std::string& name) { options->expect = shapes.at(name); },
           "Which ranks must be linked, in the order of their numbers")
-      ->check(CLI::IsMember(shapes));
+      ->check(CLI::IsMember(shapes).description(""))
+      ->type_name("chain|ring|mesh");
   command->add_option("--min-rate", options->least_rate, "Call a lane slow below this, as in 9gbit")
       ->transform(parsed_by(parse_rate))
       ->type_name("RATE");
   command->add_option("--seconds", options->seconds, "How long to measure each link")
-      ->check(CLI::Range(0.01, 10.0))
+      ->check(seconds_between(0.01, 10))
+      ->type_name("S")
       ->capture_default_str();
   CLI::Option* json = command->add_flag("--json", options->json, "Print JSON");
   CLI::Option* dot =
       command->add_flag("--dot", options->dot, "Print a Graphviz drawing")->excludes(json);
-  command->add_flag("--dry-run", options->dry_run, "Only read the file, and print what it asks for")
+  command
+      ->add_flag("--dry-run", options->dry_run,
+                 "Only read the --hostfile, and print what it asks for")
       ->needs(file)
       ->excludes(dot);
   command->callback([options] { run_topo(*options); });

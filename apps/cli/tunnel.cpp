@@ -1,6 +1,5 @@
 #include <sys/resource.h>
 
-#include <charconv>
 #include <cstdio>
 #include <memory>
 #include <string>
@@ -146,13 +145,7 @@ void run(const arguments& given) {
 
 /// The target is not dialled until a client comes, which is too late to hear of a slip.
 std::string check_target(const std::string& address) {
-  const std::size_t colon = address.rfind(':');
-  const char* end = address.data() + address.size();
-  std::uint16_t port = 0;
-  const bool good = colon != std::string::npos && colon > 0 &&
-                    address.find('/') == std::string::npos &&
-                    std::from_chars(address.data() + colon + 1, end, port).ptr == end && port != 0;
-  return good ? "" : "'" + address + "' is not HOST:PORT";
+  return port_of(address).value_or(0) != 0 ? "" : "'" + address + "' is not HOST:PORT";
 }
 
 constexpr const char* more_help = R"(Example:
@@ -169,7 +162,7 @@ void cli::add_tunnel_command(CLI::App& app) {
   command.callback([given] { tunnel::run(*given); });
 
   const auto address = [&](const char* name, std::string& value, const char* meaning) {
-    return command.add_option(name, value, meaning)->type_name("HOST:PORT");
+    return command.add_option(name, value, meaning)->type_name("HOST:PORT")->check(address_list());
   };
   CLI::Option* serve = address("--serve", given->serve, "Beside the service: take tunnels here");
   CLI::Option* to = address("--to", given->to, "The service");

@@ -92,4 +92,4 @@ class Bench(ToolTest):
         self.fails(1, "in use", "bench", "--listen", address)
         listener.stop()
         self.fails(1, "refused", "bench", address)
-        self.fails(1, "127.0.0.1:99999", "bench", "127.0.0.1:99999")
+        self.fails(2, "127.0.0.1:99999", "bench", "127.0.0.1:99999")

@@ -98,6 +98,7 @@ class StoreTest(ModelTest):
 
     def test_serve_needs_a_folder_and_beyond_loopback_a_key(self) -> None:
         self.fails(2, "absent", "serve", self.here / "absent", "--listen", "127.0.0.1:0")
+        self.fails(2, "'7480' is not HOST:PORT", "serve", self.store, "--listen", "7480")
         inside = self.hosts("up", "open").on(0)
         for listen in ("0.0.0.0:0", "[::]:0", "127.0.0.1:0,10.88.0.1:0"):
             self.fails(1, "--no-key", "serve", self.store, "--listen", listen, prefix=inside)

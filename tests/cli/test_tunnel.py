@@ -187,7 +187,9 @@ class CommandLine(ToolTest):
         self.fails(2, "--listen requires --via", "tunnel", "--listen", "127.0.0.1:0")
         for target in ("50052", "localhost", "localhost:0", "localhost:70000", "http://localhost:80"):
             self.fails(2, "is not HOST:PORT", "tunnel", "--serve", "127.0.0.1:0", "--to", target)
-        self.fails(1, "has no port", "tunnel", "--listen", "127.0.0.1:0", "--via", "localhost")
+        self.fails(2, "--via: 'box' is not", "tunnel", "--listen", "127.0.0.1:0", "--via", "box")
+        self.fails(2, "--listen: '50052' is not", "tunnel", "--listen", "50052", "--via", "box:1")
+        self.fails(1, "needs brackets", "tunnel", "--listen", "127.0.0.1:0", "--via", "::1:7490")
 
     def test_listening_beyond_loopback_needs_a_key(self) -> None:
         alone = self.hosts("hosts", 1).on(0)

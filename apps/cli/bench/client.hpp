@@ -35,8 +35,14 @@ class client {
 
   ur::task<> agree() {
     co_await server_->send_value(work_);
-    const answer reply =
-        co_await ur::with_timeout(server_->recv_value<answer>(), std::chrono::minutes(5));
+    const ur::result<answer> heard = co_await ur::attempt(
+        ur::with_timeout(server_->recv_value<answer>(), std::chrono::minutes(5)));
+    if (!heard) {
+      throw ur::error(heard.code(), server_->peer_id() +
+                                        " is no `usbrdma bench --listen`, or it has gone: " +
+                                        heard.error().what());
+    }
+    const answer reply = heard.value();
     if (reply.outcome != verdict::accepted) {
       throw std::runtime_error(printable(server_->peer_id()) +
                                " refused: " + explain(reply.outcome));
