@@ -114,6 +114,16 @@ TEST_CASE("collectives work over neighbour links alone") {
   }
 }
 
+TEST_CASE("collectives work over a ring with an odd number of ranks") {
+  test::cabled_hosts bed;
+  if (!bed.make({"ring", "5"})) return;
+  bed.start_along(5, [](ur::group& world, const test::rank_process&) -> ur::task<> {
+    co_await test::check_collectives(world, 251);
+    co_await test::check_collectives(world, 100'003);
+  });
+  bed.expect("done");
+}
+
 TEST_CASE("a slow cable is measured as such, and collectives go round it") {
   test::cabled_hosts bed;
   if (!bed.make({"chain", "3"})) return;
@@ -184,6 +194,24 @@ TEST_CASE("a cable that is pulled or goes silent in a collective is invisible") 
   CHECK(carry_more(bed, {1, 2}));
   bed.ranks[0]->signal(SIGUSR1);
   bed.expect("done");
+}
+
+TEST_CASE("a link that loses its last lane fails the group, although another path exists") {
+  test::cabled_hosts bed;
+  if (!bed.make({"ring", "3", "1gbit"})) return;
+  // Unmeasured, no link is avoided.
+  bed.start_along(3, reduce_on_cables, [](ur::join_options& options) {
+    options.probe_time = 0ms;
+    options.channel.peer_timeout = 3s;
+  });
+  bed.expect("running");
+  bed.change({"pull", "0"});
+  for (const auto& rank : bed.ranks) {
+    const std::string what = rank->next_report();
+    INFO(what);
+    CHECK((what.starts_with("failed: rank 0 (") || what.starts_with("failed: rank 1 (")));
+    CHECK(test::contains(what, "was lost"));
+  }
 }
 
 TEST_CASE("the far end of a chain names the same lost rank as its neighbours") {

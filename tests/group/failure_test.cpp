@@ -115,6 +115,26 @@ ASYNC_TEST("split groups that come and go use up no credit") {
   co_await test::on_ranks(ctx, 2, body);
 }
 
+ASYNC_TEST("split groups that fail use up no credit") {
+  auto body = [](ur::group& world) -> ur::task<> {
+    std::vector<int> data(8'000);
+    for (int round = 0; round < 30; ++round) {
+      ur::group copy = co_await world.split(0);
+      if (round % 2 == 0) co_await world.barrier();
+      if (world.rank() == 0) {
+        const auto alone =
+            co_await ur::attempt(ur::with_timeout(copy.all_reduce(data, ur::reduce::sum), 1ms));
+        CHECK_FALSE(alone.has_value());
+      }
+      // Rank 1 hears of the failure in some rounds while it has the group, and in some afterwards.
+      if (round % 2 == 0) co_await world.barrier();
+    }
+    co_await world.barrier();
+    if (world.rank() == 0) co_await test::check_credit(world.peer(1));
+  };
+  co_await test::on_ranks(ctx, 2, body);
+}
+
 ASYNC_TEST("a rank that lives but never calls is named at the deadline") {
   std::vector<ur::join_options> options = test::rank_options(3);
   for (ur::join_options& each : options) each.collective_timeout = 1s;
@@ -138,6 +158,62 @@ ASYNC_TEST("a cancelled collective fails the group, but not its parent") {
     co_await test::fails(copy.barrier(), ur::errc::peer_lost, "cancelled its barrier");
   };
   co_await test::on_ranks(ctx, 3, body);
+}
+
+TEST_CASE("a split that one rank gave up fails on a rank that comes late") {
+  test::rank_processes ranks;
+  for (const ur::join_options& each : test::rank_options(2, "tcp")) {
+    ranks.push_back(std::make_unique<test::rank_process>(
+        [&each](ur::context& ctx, const test::rank_process& self) -> ur::task<> {
+          ur::group world = co_await ur::join(ctx, each);
+          co_await world.barrier();
+          if (world.rank() == 0) {
+            const auto early = co_await ur::attempt(ur::with_timeout(world.split(0), 20ms));
+            self.report(early ? "split" : "gave up");
+            co_await ctx.sleep(100s);
+          }
+          self.order();
+          ur::group copy = co_await world.split(0);
+          co_await ur::with_timeout(copy.barrier(), 10s);
+        }));
+  }
+  REQUIRE(ranks[0]->next_report() == "gave up");
+  ranks[1]->give("go on");
+  const std::string what = ranks[1]->next_report();
+  INFO(what);
+  CHECK(what.starts_with("failed: rank 0 ("));
+  CHECK(what.ends_with("cancelled its split"));
+}
+
+ASYNC_TEST("a new group fails if a member turns out not to have completed the split") {
+  const std::vector<ur::join_options> options = test::rank_options(2);
+  std::vector<ur::group> groups = co_await test::join_all(ctx, options);
+  // Rank 1 has both notes at once, and rank 0 is stopped before the second reaches it.
+  std::optional<ur::group> copy;
+  auto late = [&]() -> ur::task<> {
+    co_await ctx.sleep(100ms);
+    copy = co_await groups[1].split(0);
+  };
+  const auto ended = co_await ur::when_any(groups[0].split(0), late());
+  if (std::get<0>(ended)) {
+    CHECK(std::get<0>(ended)->size() == 2);  // The note was faster after all.
+    co_return;
+  }
+  co_await test::fails(ur::with_timeout(copy->barrier(), 10s), ur::errc::peer_lost,
+                       "cancelled its split");
+}
+
+ASYNC_TEST("a group that fails after a split leaves the new group working") {
+  auto body = [](ur::group& world) -> ur::task<> {
+    ur::group copy = co_await world.split(0);
+    co_await copy.barrier();
+    if (world.rank() == 0) {
+      co_await test::fails(ur::with_timeout(world.barrier(), 20ms), ur::errc::timed_out);
+    }
+    co_await copy.barrier();
+    co_await test::check_all_reduce(copy, 10);
+  };
+  co_await test::on_ranks(ctx, 2, body);
 }
 
 ASYNC_TEST("a group may be destroyed under its pending collectives") {

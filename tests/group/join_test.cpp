@@ -35,6 +35,31 @@ std::string topology_text(const ur::topology& map) {
   return text.data();
 }
 
+/// Goes through the meeting as rank 1 of 2, and reports another rate than rank 0 has measured.
+ur::task<> misreport_rate(ur::context& ctx, const ur::detail::join_settings& self,
+                          ur::detail::meeting& all, ur::detail::card own) {
+  using namespace ur::detail;
+  co_await all.locate();
+  const per_rank<std::string> cards = co_await all.share(own.encode());
+  const card first = card::decode(cards[0]);
+  const std::string address = concat("127.0.0.1:", first.port);
+  const ur::channel link = co_await ur::connect(ctx, address, self.channel);
+  ur::channel forming = in_space(link, 2);
+  const std::array greeting{own.ticket, first.ticket};
+  co_await forming.send(std::as_bytes(std::span(greeting)));
+  const std::string no_problems = record_writer().put(std::string()).put(std::string()).data();
+  co_await all.share(no_problems);
+
+  gauge meter(ctx);
+  co_await meter.follow(forming);
+  ur::link_info stalled;
+  stalled.lanes = link.lanes();
+  record_writer links;
+  put_link(links, stalled);
+  put_link(links, {});
+  co_await all.share(links.data());
+}
+
 }  // namespace
 
 ASYNC_TEST("with no launcher a process is a group of one") {
@@ -124,6 +149,27 @@ ASYNC_TEST("ranks that have no lane in common all report why") {
   const std::string what = co_await common_join_failure(ctx, options, ur::errc::no_lane);
   CHECK(test::contains(what, "to rank 2"));
   CHECK(test::contains(what, "nowhere"));
+}
+
+ASYNC_TEST("two ranks that report different rates for their link are refused") {
+  const std::vector<ur::join_options> options = test::rank_options(2, "tcp");
+  ur::detail::join_settings self(options[1]);
+  self.channel.id = "faulty";
+  const ur::detail::wiring agenda(ctx, self, ur::detail::own_residence());
+  ur::detail::meeting all(ctx, self, "faulty", agenda.own().ticket, ur::detail::wiring::rounds);
+  auto faulty = ur::attempt(all.hold(misreport_rate(ctx, self, all, agenda.own())));
+  co_await ur::when_all(test::fails(ur::join(ctx, options[0]), ur::errc::protocol_error, "rate"),
+                        std::move(faulty));
+}
+
+ASYNC_TEST("a coordinator's port that another program holds is named") {
+  const ur::join_options options = test::rank_options(2)[0];
+  ur::acceptor other(ctx, options.coordinator);
+  auto hang_up = [&other]() -> ur::task<> {
+    for (;;) const ur::socket caller = co_await other.accept();
+  };
+  co_await ur::when_any(hang_up(), test::fails(ur::join(ctx, options), ur::errc::address_in_use,
+                                               options.coordinator));
 }
 
 ASYNC_TEST("malformed options and variables are named") {

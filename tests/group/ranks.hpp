@@ -131,6 +131,20 @@ inline ur::task<> check_collectives(ur::group& world, std::size_t count) {
   co_await world.barrier();
 }
 
+/// Checks that most of the channel's credit is free, or soon becomes so, by using it up.
+inline ur::task<> check_credit(ur::channel& peer) {
+  const std::vector<std::byte> unread(128 * ur::detail::limits::eager_block);
+  std::size_t wanted = ur::detail::limits::eager_blocks / 128 * 3 / 4;
+  // A send that finds no credit waits for its receive, even when credit comes back.
+  for (int patience = 100; wanted > 0 && patience > 0; --patience) {
+    for (; wanted > 0; --wanted) {
+      const auto sent = co_await ur::attempt(ur::with_timeout(peer.send(unread), 100ms));
+      if (!sent) break;
+    }
+  }
+  CHECK(wanted == 0);
+}
+
 /// A rank in a process of its own, with a line to the test in each direction.
 class rank_process {
  public:

@@ -14,6 +14,7 @@ class group;
 namespace detail {
 
 context& context_of(const group& ranks) noexcept;
+weak_channel weak_peer(const group& ranks, int rank);
 
 /// What a joined group shares with all that are split from it, on one rank.
 struct lineage {
@@ -46,8 +47,9 @@ concept reducible_buffer = writable_buffer<R> && reducible<element_of<R>>;
 ///
 /// A rank that is lost (`errc::peer_lost`) or has left (`errc::closed`), a collective that passes
 /// its deadline (`errc::timed_out`) and one that is cancelled all fail the group: from then on
-/// every collective of every rank throws the same error, which names the rank. The contents of
-/// their outputs are unspecified. The channels to ranks that live go on working.
+/// every collective of every rank throws an error that names the rank. It is the same on all
+/// ranks, unless several faults coincide. The contents of the collectives' outputs are unspecified.
+/// The channels to ranks that live go on working.
 class group {
  public:
   group(group&&) noexcept = default;
@@ -146,18 +148,19 @@ class group {
  private:
   friend detail::internal;
   friend context& detail::context_of(const group& ranks) noexcept;
+  friend detail::weak_channel detail::weak_peer(const group& ranks, int rank);
 
   using shared_state = std::shared_ptr<detail::collectives>;
 
-  /// `number` is zero for a joined group. `peers` are in its space.
+  /// `number` is zero for a joined group.
   group(std::shared_ptr<detail::lineage> family, std::uint32_t number, int rank,
-        usbrdma::topology map, detail::channel_table peers, detail::duration timeout)
+        usbrdma::topology map, detail::shared_channels channels, detail::duration timeout)
       : lineage_(std::move(family)), joined_(number == 0) {
     context& owner = *lineage_->owner;
     auto ranks = std::make_shared<detail::membership>(detail::loop_of(owner), rank, std::move(map),
-                                                      std::move(peers), (2 * number) + 1);
+                                                      std::move(channels), 2 * number);
     state_ = std::make_shared<detail::collectives>(owner, std::move(ranks), timeout);
-    members().start();
+    members().start(state_->ways());
   }
 
   const shared_state& state() const noexcept {
@@ -192,23 +195,24 @@ class group {
         call_of(detail::collective::split, std::span(&own, 1), std::span<choice>(choices));
     co_await detail::collectives::perform(parent, request);
     if (old.left()) throw detail::cancellation("split");
+    // If the group failed at the last moment, the neighbours were told that the split did not end.
+    old.require_working();
 
     detail::per_rank<int> chosen;
-    detail::channel_table peers;
+    detail::shared_channels channels;
     int rank = 0;
     for (int other = 0; other < old.size(); ++other) {
       if (choices[other].color != color) continue;
       if (other == old.rank()) rank = chosen.ranks();
       chosen.push_back(other);
-      peers.emplace_back();
-      if (std::optional<channel>& peer = old.peers()[other]) {
-        peers.back() = detail::in_space(*peer, 2 * choices[chosen[0]].number);
-      }
+      channels.push_back(old.channels()[other]);
     }
     usbrdma::topology map = detail::survey::part(old.map(), chosen);
     detail::survey::require_connected(map, detail::concat("split: in the group of color ", color));
-    co_return group(std::move(family), choices[chosen[0]].number, rank, std::move(map),
-                    std::move(peers), parent->timeout());
+    group child(std::move(family), choices[chosen[0]].number, rank, std::move(map),
+                std::move(channels), parent->timeout());
+    old.adopt(child.members().shared_from_this(), std::move(chosen));
+    co_return child;
   }
 
   static task<> close(shared_state state, bool joined) {
@@ -240,5 +244,9 @@ class group {
 };
 
 inline context& detail::context_of(const group& ranks) noexcept { return *ranks.lineage_->owner; }
+
+inline detail::weak_channel detail::weak_peer(const group& ranks, int rank) {
+  return ranks.members().weak_peer(rank);
+}
 
 }  // namespace usbrdma

@@ -3,6 +3,9 @@
 // Requests are messages with one tag, so the channel delivers each exactly once and in order,
 // whatever happens to its lanes. That is all that atomics and signals need. Replies have a tag and
 // a reader of their own, which never sends: two ranks that flood each other cannot deadlock.
+//
+// A message that nobody reads holds the channel's credit for good. So when a heap fails, each side
+// ends both tags with an empty message, and discards what comes until the peer has done the same.
 #pragma once
 
 #include <algorithm>
@@ -17,6 +20,7 @@
 #include <usbrdma/core/signal.hpp>
 #include <usbrdma/core/when.hpp>
 #include <usbrdma/group/heap_memory.hpp>
+#include <usbrdma/group/weak_channel.hpp>
 
 namespace usbrdma::detail {
 
@@ -28,7 +32,7 @@ class heap_link : immovable {
 
   /// Serves the peer's requests until it is stopped, or the peer is lost.
   task<> serve() {
-    std::vector<std::byte> message(sizeof(heap_request) + heap_inline_limit);
+    std::vector<std::byte> message(longest_request);
     for (;;) {
       const std::size_t size = co_await peer_->recv(message, tag{request_tag});
       heap_request request;
@@ -49,13 +53,16 @@ class heap_link : immovable {
   /// Hands replies to their callers, likewise.
   task<> collect_replies() {
     for (;;) {
-      const heap_reply reply = co_await peer_->recv_value<heap_reply>(tag{reply_tag});
-      if (reply.id > last_id_) throw refusal("a reply has no request");
-      // Replies come in the order of the calls, less those whose callers gave up.
-      if (calls_.empty() || calls_.front()->id != reply.id) continue;
-      pending_call* caller = calls_.pop_front();
-      caller->value = reply.value;
-      caller->answered.notify_all();
+      heap_reply reply;
+      const bytes buffer = std::as_writable_bytes(std::span(&reply, 1));
+      const std::size_t size = co_await peer_->recv(buffer, tag{reply_tag});
+      if (size == 0) {
+        replies_ended_ = true;
+      } else if (size < sizeof reply || reply.id > last_id_) {
+        throw refusal("a reply has no request");
+      } else {
+        answer(reply);
+      }
     }
   }
 
@@ -126,18 +133,24 @@ class heap_link : immovable {
   /// Why the peer left the heap, if it did.
   const std::string& parting_words() const noexcept { return parting_words_; }
 
-  /// Tells the peer not to wait for us.
-  task<> leave(std::string_view why) {
+  /// Tells the peer not to wait for us. That takes until it reads, if the channel has no credit.
+  static task<> leave(weak_channel peer, std::string why) {
     heap_request request;
     request.left = 1;
-    co_await put(request, std::as_bytes(std::span(why.substr(0, 1024))));
-    co_await peer_->flush();
+    const std::string message =
+        std::string(reinterpret_cast<const char*>(&request), sizeof request) + why.substr(0, 1024);
+    co_await peer.send(std::as_bytes(std::span(message)), tag{request_tag});
+    co_await peer.flush();
   }
+
+  /// What is left to do after `leave`, once nothing else uses the link. The task may outlive it.
+  task<> wind_up(const weak_channel& peer) const { return end_both_tags(peer, replies_ended_); }
 
  private:
   // The tags after these two are one for each array.
   static constexpr std::uint64_t request_tag = 0;
   static constexpr std::uint64_t reply_tag = 1;
+  static constexpr std::size_t longest_request = sizeof(heap_request) + heap_inline_limit;
 
   struct shared_array {
     grant<std::byte> ours;
@@ -174,6 +187,35 @@ class heap_link : immovable {
     std::vector<std::byte> content;
   };
 
+  // Replies come in the order of the calls, so only calls that are being cancelled are passed.
+  void answer(const heap_reply& reply) {
+    for (pending_call& caller : calls_) {
+      if (caller.id > reply.id) return;
+      if (caller.id < reply.id) continue;
+      calls_.erase(caller);
+      caller.value = reply.value;
+      return caller.answered.notify_all();
+    }
+  }
+
+  static task<> end_both_tags(weak_channel peer, bool replies_ended) {
+    std::vector<task<>> steps;
+    steps.push_back(peer.send({}, tag{request_tag}));
+    steps.push_back(peer.send({}, tag{reply_tag}));
+    steps.push_back(drain(peer, tag{request_tag}));
+    if (!replies_ended) steps.push_back(drain(peer, tag{reply_tag}));
+    // A rank that is gone holds no credit.
+    [[maybe_unused]] const result<> outcome = co_await attempt(when_all(std::move(steps)));
+  }
+
+  static task<> drain(const weak_channel& peer, tag label) {
+    std::vector<std::byte> message(longest_request);
+    for (;;) {
+      const std::size_t size = co_await peer.recv(message, label);
+      if (size == 0) co_return;
+    }
+  }
+
   remote<std::byte> window(heap_place place, std::size_t size) const {
     const auto found = arrays_.find(place.array);
     if (found == arrays_.end())
@@ -196,6 +238,7 @@ class heap_link : immovable {
   std::uint64_t last_id_ = 0;
   std::uint64_t posted_ = 0;
   std::uint64_t applied_ = 0;
+  bool replies_ended_ = false;
 };
 
 }  // namespace usbrdma::detail

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <exception>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -58,6 +59,7 @@ class heap_state : immovable {
     }
     if (failure) {
       if (!first_failure_) co_await leave(failure);
+      for (auto& [rank, link] : links_) in_background(link.wind_up(weak_peer(ranks_, rank)));
       std::rethrow_exception(first_failure_);
     }
     co_await ranks_.close();
@@ -127,6 +129,11 @@ class heap_state : immovable {
   enum class step : std::uint64_t { open, allocate, free, barrier, close };
   enum class verdict : std::uint64_t { ready, failed };
 
+  struct farewells {
+    int untold = 0;
+    signal told;
+  };
+
   struct intent {
     step what;
     std::uint64_t number;
@@ -183,8 +190,11 @@ class heap_state : immovable {
   // The neighbours hear of a failure before it stops the body. Stopping may cancel a collective,
   // for which they would otherwise blame this rank.
   task<> watch(const heap_link& link, task<> server) {
+    const environment* env = co_await this_environment{};
     const result<> outcome = co_await attempt(std::move(server));
-    if (outcome.code() == errc::cancelled || first_failure_) co_return;
+    // Closing the joined group also cancels a server, and then the body has yet to be stopped.
+    const bool stopped = outcome.code() == errc::cancelled && env->stop->cancelled();
+    if (stopped || first_failure_) co_return;
     // A rank that is first out of the last barrier may be gone before we are.
     if (closing_ && link.parting_words().empty()) co_return;
     co_await leave(std::make_exception_ptr(outcome.error()));
@@ -198,11 +208,29 @@ class heap_state : immovable {
     environment* env = co_await this_environment{};
     cancel_source unstoppable;
     env->stop = &unstoppable;
-    std::vector<task<result<>>> farewells;
-    for (auto& [rank, link] : links_) {
-      farewells.push_back(attempt(with_timeout(link.leave(why), std::chrono::seconds(1))));
+    const auto progress = std::make_shared<farewells>();
+    for (const auto& [rank, link] : links_) {
+      in_background(tell(weak_peer(ranks_, rank), why, progress));
     }
-    co_await when_all(std::move(farewells));
+    // A neighbour that is busy for longer is still told, when it comes to read.
+    const auto all_told = [&progress] { return progress->untold == 0; };
+    co_await wait_until(progress->told, all_told, clock::now() + std::chrono::seconds(1));
+  }
+
+  static task<> tell(weak_channel peer, std::string why, std::shared_ptr<farewells> progress) {
+    ++progress->untold;
+    try {
+      co_await heap_link::leave(peer, why);
+    } catch (const error&) {
+      // A rank that is gone waits for nothing.
+    }
+    --progress->untold;
+    progress->told.notify_all();
+  }
+
+  void in_background(task<> work) {
+    event_loop& loop = loop_of(*ctx_);
+    loop.spawn_background(std::move(work), loop.make_background_stop());
   }
 
   std::string parting_words() const {

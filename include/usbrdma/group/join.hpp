@@ -12,8 +12,12 @@ namespace detail {
 inline group make_group(context& ctx, const join_settings& self, topology map,
                         channel_table channels) {
   survey::require_connected(map, "join");
+  shared_channels owners;
+  for (std::optional<channel>& link : channels) {
+    owners.push_back(link ? std::make_shared<channel>(std::move(*link)) : nullptr);
+  }
   return internal::make<group>(std::make_shared<lineage>(lineage{&ctx, self.rank}), 0U, self.rank,
-                               std::move(map), std::move(channels), self.collective_timeout);
+                               std::move(map), std::move(owners), self.collective_timeout);
 }
 
 inline task<group> run_join(context& ctx, join_options options) {

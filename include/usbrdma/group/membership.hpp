@@ -6,7 +6,8 @@
 //
 // A rank that leaves a working group, but keeps the channels for another, sends a farewell in place
 // of the notice. So each link carries one of the two, and the hearer takes it even after leaving,
-// or the groups that come and go would use up the channel's credit.
+// or the groups that come and go would use up the channel's credit. For the same reason it
+// discards the sender's notes for collectives that will not take place.
 #pragma once
 
 #include <array>
@@ -18,12 +19,17 @@
 
 #include <usbrdma/channel/channel.hpp>
 #include <usbrdma/core/result.hpp>
+#include <usbrdma/group/routes.hpp>
 #include <usbrdma/group/topology.hpp>
 #include <usbrdma/group/waiting.hpp>
+#include <usbrdma/group/weak_channel.hpp>
 
 namespace usbrdma::detail {
 
 using channel_table = per_rank<std::optional<channel>>;
+
+/// The channels of a joined group, which those that are split from it own too. Null for no link.
+using shared_channels = per_rank<std::shared_ptr<channel>>;
 
 /// What a message in a group's own space is for.
 enum class traffic : std::uint8_t { notice, opening, chunk, commons };
@@ -34,23 +40,38 @@ inline tag tag_for(traffic use, std::size_t index = 0) noexcept {
 
 class membership : public std::enable_shared_from_this<membership>, immovable {
  public:
-  /// `peers` are the user's handles. The group's own traffic matches in `space`.
-  membership(event_loop& loop, int rank, topology map, channel_table peers, std::uint32_t space)
+  /// The user's messages match in `space`, and the group's own in the next.
+  membership(event_loop& loop, int rank, topology map, shared_channels channels,
+             std::uint32_t space)
       : loop_(&loop),
         rank_(rank),
         map_(std::move(map)),
-        peers_(std::move(peers)),
+        space_(space),
+        channels_(std::move(channels)),
+        peers_(size()),
         links_(size()),
         background_(loop.make_background_stop()) {
     for (int other = 0; other < size(); ++other) {
-      if (std::optional<channel>& peer = peers_[other]) links_[other] = in_space(*peer, space);
+      if (!channels_[other]) continue;
+      peers_[other] = in_space(*channels_[other], space);
+      links_[other] = in_space(*channels_[other], space + 1);
     }
   }
 
-  void start() {
+  void start(const routes& ways) {
+    for (int origin = 0; origin < size(); ++origin) {
+      note_sources_.push_back(ways.first_tree_of(origin).toward[origin]);
+    }
     for (int other = 0; other < size(); ++other) {
       if (links_[other]) loop_->spawn_background(listen(shared_from_this(), other), background_);
     }
+  }
+
+  /// `child` has the ranks `members`, and comes from the collective that has just been completed.
+  /// It fails if one of them turns out not to have completed that, and so never to have made it.
+  void adopt(const std::shared_ptr<membership>& child, per_rank<int> members) {
+    // Whoever took part in this split has completed all earlier ones.
+    last_split_ = {child, std::move(members), completed_};
   }
 
   /// Tells the neighbours that this rank will call no more collectives. `leave` must follow.
@@ -58,7 +79,7 @@ class membership : public std::enable_shared_from_this<membership>, immovable {
     if (!working()) return;
     notice_.code = errc::closed;
     notice_.culprit = rank_;
-    notice_.farewell_after = completed_;
+    notice_.farewell = 1;
     tell_neighbours();
   }
 
@@ -68,12 +89,16 @@ class membership : public std::enable_shared_from_this<membership>, immovable {
     if (running_ != nullptr) running_->cancel();
     for (std::optional<channel>& link : links_) link.reset();
     for (std::optional<channel>& peer : peers_) peer.reset();
+    for (std::shared_ptr<channel>& owner : channels_) owner.reset();
+    changed_.notify_all();
   }
 
   int rank() const noexcept { return rank_; }
   int size() const noexcept { return map_.size(); }
   const topology& map() const noexcept { return map_; }
   channel_table& peers() noexcept { return peers_; }
+  const shared_channels& channels() const noexcept { return channels_; }
+  weak_channel weak_peer(int rank) const { return {channels_[rank], space_}; }
   std::string title(int rank) const { return survey::title(map_, rank); }
 
   bool left() const noexcept { return left_; }
@@ -87,6 +112,7 @@ class membership : public std::enable_shared_from_this<membership>, immovable {
   /// A failure of the group now cancels `collective`, until `end_collective`.
   void begin_collective(cancel_source& collective) {
     running_ = &collective;
+    ++begun_;
     heed_farewell();
   }
 
@@ -147,11 +173,12 @@ class membership : public std::enable_shared_from_this<membership>, immovable {
     failure_.emplace(code, printable(text.substr(0, notice_.length)));
     if (running_ != nullptr) running_->cancel();
     tell_neighbours();
+    changed_.notify_all();
   }
 
   /// Waits, for at most `patience`, until the neighbours have heard of the failure.
   task<> spread_failure(duration patience) {
-    return wait_until(told_, [this] { return untold_ == 0; }, clock::now() + patience);
+    return wait_until(changed_, [this] { return untold_ == 0; }, clock::now() + patience);
   }
 
  private:
@@ -160,9 +187,21 @@ class membership : public std::enable_shared_from_this<membership>, immovable {
   struct notice {
     errc code{};
     std::int32_t culprit = no_rank;
-    std::uint64_t farewell_after = no_farewell;  // How many collectives the sender completed.
+    std::uint64_t farewell = 0;  // Not zero if the sender has left a working group.
+    std::uint64_t begun = 0;     // These two count the sender's collectives.
+    std::uint64_t completed = 0;
     std::uint64_t length = 0;
     std::array<char, 1000> text{};
+
+    std::string_view words() const {
+      return {text.data(), std::min<std::size_t>(length, text.size())};
+    }
+  };
+
+  struct offspring {
+    std::weak_ptr<membership> group;
+    per_rank<int> members;
+    std::uint64_t born_after = 0;  // How many collectives, the split included.
   };
 
   channel& link(int rank) {
@@ -185,25 +224,56 @@ class membership : public std::enable_shared_from_this<membership>, immovable {
     if (running_ != nullptr && completed_ >= last_possible_) fail_as_left(first_to_leave_);
   }
 
+  void heed(const notice& heard, int from) {
+    if (heard.completed < last_split_.born_after) fail_last_split(heard, from);
+    if (heard.farewell == 0) return fail(heard.code, heard.culprit, heard.words());
+    if (heard.completed >= last_possible_) return;
+    last_possible_ = heard.completed;
+    first_to_leave_ = from;
+    heed_farewell();
+  }
+
+  void fail_last_split(const notice& heard, int from) {
+    const std::shared_ptr<membership> child = last_split_.group.lock();
+    for (int rank = 0; child && rank < child->size(); ++rank) {
+      if (last_split_.members[rank] != from) continue;
+      if (heard.farewell != 0) return child->fail_as_left(rank);
+      return child->fail(heard.code, rank, heard.words());
+    }
+  }
+
   void tell_neighbours() {
+    notice_.begun = begun_;
+    notice_.completed = completed_;
     for (int other = 0; other < size(); ++other) {
       if (links_[other]) loop_->spawn_background(tell(shared_from_this(), other), background_);
     }
   }
 
   static task<> listen(std::shared_ptr<membership> self, int from) {
+    const weak_channel line(self->channels_[from], self->space_ + 1);
     notice heard;
     const bytes buffer = std::as_writable_bytes(std::span(&heard, 1));
     const auto length = co_await attempt(self->link(from).recv(buffer, tag_for(traffic::notice)));
     if (!length) co_return;
-    if (heard.farewell_after < self->last_possible_) {
-      self->last_possible_ = heard.farewell_after;
-      self->first_to_leave_ = from;
-      self->heed_farewell();
+    self->heed(heard, from);
+
+    // A farewell leaves this rank free to complete the collectives that the sender did.
+    while (self->working()) co_await self->changed_.wait();
+    if (heard.begun <= self->completed_) co_return;
+    for (int origin = 0; origin < self->size(); ++origin) {
+      if (self->note_sources_[origin] != from) continue;
+      co_await discard_arrived(line, tag_for(traffic::opening, static_cast<std::size_t>(origin)));
     }
-    if (heard.farewell_after != no_farewell) co_return;
-    heard.length = std::min<std::uint64_t>(heard.length, heard.text.size());
-    self->fail(heard.code, heard.culprit, {heard.text.data(), heard.length});
+  }
+
+  // Notes that hold credit were sent before the notice, so they are here. A receive drops a message
+  // that is too long for it.
+  static task<> discard_arrived(const weak_channel& line, tag label) {
+    for (;;) {
+      const auto taken = co_await attempt(with_timeout(line.recv({}, label), duration::zero()));
+      if (taken.code() != errc::message_too_long) co_return;
+    }
   }
 
   static task<> tell(std::shared_ptr<membership> self, int to) {
@@ -217,18 +287,24 @@ class membership : public std::enable_shared_from_this<membership>, immovable {
       // A rank that is gone needs no notice.
     }
     self->untold_ -= awaited;
-    self->told_.notify_all();
+    self->changed_.notify_all();
   }
 
   event_loop* loop_;
   int rank_;
   topology map_;
+  std::uint32_t space_;
+  shared_channels channels_;
   channel_table peers_;
   channel_table links_;
   std::shared_ptr<cancel_source> background_;
   cancel_source* running_ = nullptr;
+  std::uint64_t begun_ = 0;
   std::uint64_t completed_ = 0;
   bool left_ = false;
+
+  per_rank<int> note_sources_;  // The neighbour that brings each rank's notes.
+  offspring last_split_;
 
   int first_to_leave_ = no_rank;
   std::uint64_t last_possible_ = no_farewell;  // How many collectives it completed.
@@ -238,7 +314,7 @@ class membership : public std::enable_shared_from_this<membership>, immovable {
   std::optional<error> failure_;
   notice notice_;
   int untold_ = 0;
-  signal told_;
+  signal changed_;
 };
 
 }  // namespace usbrdma::detail

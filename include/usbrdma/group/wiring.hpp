@@ -249,6 +249,11 @@ class wiring : immovable {
         link.problem = problems_[from][to];
         const bool expected = from != to && link.problem.empty();
         if (link.lanes.empty() == expected) throw record_reader::bad("lanes", "denies a link");
+        // Both ends report one measurement, and routes rely on a link being alike both ways.
+        if (to < from && link.rate != links[to][from].rate) {
+          throw error(errc::protocol_error, concat(title(to), " and ", title(from),
+                                                   " report different rates for their link"));
+        }
       }
     }
     return internal::make<topology>(std::move(residences), std::move(links));
