@@ -84,6 +84,15 @@ class StoreTest(ModelTest):
         self.succeeds(*self.pull("next"))
         self.assertFalse(first.exists())
 
+    def test_an_update_evicts_for_the_file_that_it_replaces(self) -> None:
+        self.mount(self.cache, "tmpfs", "size=10m")
+        self.serve()
+        for name in "ba":
+            write_noise(self.store / name, 4 * MIB)
+            self.succeeds(*self.pull(name))
+        (self.store / "a").write_bytes(bytes(4 * MIB))
+        self.assert_same(Path(self.succeeds(*self.pull("a")).strip()), self.store / "a")
+
     def test_bad_requests_are_named_and_the_store_carries_on(self) -> None:
         key = self.key("key")
         self.serve(key)

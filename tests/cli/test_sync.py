@@ -141,6 +141,22 @@ class SyncTest(ModelTest):
         self.all_fail(self.start_ranks(2), "No space left on device")
         self.assert_same(self.paths[1], write_noise(self.source / "w", 3 * MIB).parent)
 
+    def test_an_update_needs_room_for_only_one_more_file(self) -> None:
+        self.mount(self.paths[1], "tmpfs", "size=10m")
+        for size in (3 * MIB, 3 * MIB + 1):
+            for name in "ab":
+                write_noise(self.source / name, size)
+            self.reports(self.start_ranks(2))
+        self.assert_same(self.paths[1], self.source)
+
+    def test_a_read_only_folder_in_the_target_is_refused_up_front(self) -> None:
+        write_noise(self.source / "a", 10)
+        write_noise(self.source / "sub/w", 10)
+        self.paths[1].mkdir()
+        self.mount(self.paths[1] / "sub", "tmpfs", "ro")
+        self.all_fail(self.start_ranks(2), "cannot write to .*sub.*Read-only file system")
+        self.assertEqual(os.listdir(self.paths[1]), ["sub"])
+
     def test_a_read_only_target_is_refused(self) -> None:
         write_noise(self.source / "w", 10)
         self.mount(self.paths[1], "tmpfs", "ro")

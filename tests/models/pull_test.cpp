@@ -121,6 +121,20 @@ STORE_TEST("a model that is pinned or held is not evicted, and a refusal evicts 
                std::errc::no_such_file_or_directory, "has no \"a\"");
 }
 
+STORE_TEST("another store does not replace a pinned model") {
+  small_cache cache(ctx, store, here);
+  cache.options.pin = true;
+  const fs::path folder = (co_await cache.pull("a", pull_outcome::fetched)).path;
+  test::local_store other(ctx);
+  test::put_file(other / "a/w", "another model");
+  const auto replace = [&]() -> ur::task<> {
+    co_await test::fails(ur::models::pull(ctx, other.address(), "a", cache.options),
+                         ur::errc::access_denied, "is pinned");
+  };
+  co_await other.during(replace());
+  CHECK(test::describe(folder) == test::describe(store / "a"));
+}
+
 STORE_TEST("a model that is being pulled is not evicted, and a stopped pull resumes") {
   small_cache cache(ctx, store, here);
   cache.options.cache_size = 3 * mib;

@@ -143,6 +143,18 @@ ASYNC_TEST("a link in the target does not come to show another file's new conten
   CHECK(test::contents_of(ranks.paths[1] / "w") == "version 2");
 }
 
+ASYNC_TEST("a link to a folder stays where the source has the same one") {
+  three_ranks ranks(ctx);
+  for (const fs::path& path : ranks.paths) {
+    fs::create_directories(path / "v2");
+    fs::create_symlink("v2", path / "latest");
+  }
+  test::put_file(ranks.paths[0] / "v2/w", test::noise(2 * mib));
+  co_await ranks.succeed();
+  ranks.check_copies();
+  CHECK(fs::is_symlink(ranks.paths[1] / "latest"));
+}
+
 ASYNC_TEST("a file that is replaced keeps its permissions") {
   three_ranks ranks(ctx);
   test::put_file(ranks.paths[0] / "w", "new");
@@ -288,6 +300,28 @@ ASYNC_TEST("a rank that is stopped tells the others, and the group can sync agai
   };
   co_await test::on_ranks(ctx, 3, body);
   ranks.check_copies();
+}
+
+ASYNC_TEST("a rank that gives up before a long list reaches it leaves nobody waiting") {
+  three_ranks ranks(ctx);
+  for (int i = 0; i < 300; ++i) {
+    test::put_file(ranks.paths[0] / (std::string(200, 'n') + std::to_string(i)), "");
+  }
+  const auto body = [&](ur::group& world) -> ur::task<> {
+    const int rank = world.rank();
+    if (rank == 2) {
+      ur::group team = co_await world.split(0);
+      test::weights::peer relay(team.peer(1), "rank 1");
+      co_await team.peer(1).probe();
+      co_await relay.tell_failure(ur::errc::closed, "rank 2 has stopped");
+      co_await world.barrier();
+    } else {
+      co_await test::fails(ur::models::sync(ctx, world, ranks.paths[rank]), ur::errc::closed,
+                           "rank 2 has stopped");
+      co_await world.barrier();
+    }
+  };
+  co_await test::on_ranks(ctx, 3, body);
 }
 
 ASYNC_TEST("a rate limit holds on a sender and on a receiver") {

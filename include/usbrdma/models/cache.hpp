@@ -53,6 +53,15 @@ class cache_locks {
   descriptor file_;
 };
 
+/// What a model takes in a cache.
+struct footprint {
+  std::uint64_t size = 0;
+  /// While a file is replaced, its old contents take room on the disk too. These are the largest
+  /// that will be replaced, and the largest that may be.
+  std::uint64_t sure_overlap = 0;
+  std::uint64_t likely_overlap = 0;
+};
+
 /// Evicts the least recently used models until another fits, both in the cache's size and on its
 /// disk. If that cannot be done it evicts none. It blocks, and needs the ledger lock.
 class evictor {
@@ -60,13 +69,16 @@ class evictor {
   evictor(fs::path cache, std::uint64_t capacity)
       : cache_(std::move(cache)), capacity_(capacity), locks_(cache_) {}
 
-  void make_room(const cache_entry& newcomer, const std::string& name, std::uint64_t size) && {
+  void make_room(const cache_entry& newcomer, const std::string& name, footprint need) && {
     take_stock(newcomer);
-    const std::uint64_t here = newcomer.bytes_on_disk();
-    std::uint64_t on_disk = free_space(cache_) + here;
+    std::uint64_t on_disk = free_space(cache_) + newcomer.bytes_on_disk();
+    std::uint64_t at_best = on_disk;
+    for (const candidate& each : candidates_) at_best += each.entry.bytes_on_disk();
+    const bool roomy = need.size + need.likely_overlap <= at_best;
+    const std::uint64_t peak = need.size + (roomy ? need.likely_overlap : need.sure_overlap);
     std::size_t victims = 0;
-    for (; promised_ + size > capacity_ || size > on_disk; ++victims) {
-      if (victims == candidates_.size()) throw no_room(name, size, on_disk);
+    for (; promised_ + need.size > capacity_ || peak > on_disk; ++victims) {
+      if (victims == candidates_.size()) throw no_room(name, need.size, peak, on_disk);
       promised_ -= candidates_[victims].size;
       on_disk += candidates_[victims].entry.bytes_on_disk();
     }
@@ -110,15 +122,17 @@ class evictor {
     return false;
   }
 
-  error no_room(const std::string& name, std::uint64_t size, std::uint64_t on_disk) const {
-    std::string why = concat(quote(name), " needs ", mebibytes(size), ", and ");
+  error no_room(const std::string& name, std::uint64_t size, std::uint64_t peak,
+                std::uint64_t on_disk) const {
+    std::string why = concat(quote(name), " needs ");
     if (promised_ + size > capacity_) {
-      why += concat("the cache's size is ", capacity_ >> 20, " MiB");
+      why += concat(mebibytes(size), ", and the cache's size is ", capacity_ >> 20, " MiB");
     } else {
-      why += concat("the cache's disk has room for ", on_disk >> 20, " MiB");
+      why += concat(mebibytes(peak), ", and the cache's disk has room for ", on_disk >> 20, " MiB");
     }
-    if (promised_ > 0)
+    if (promised_ > 0) {
       why += concat(". Models that are pinned or in use take ", mebibytes(promised_));
+    }
     return {std::make_error_code(std::errc::no_space_on_device), why};
   }
 

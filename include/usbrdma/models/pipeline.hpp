@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include <usbrdma/core/signal.hpp>
 #include <usbrdma/core/when.hpp>
 #include <usbrdma/models/pacer.hpp>
 #include <usbrdma/models/peer.hpp>
@@ -104,6 +105,8 @@ class pipeline : immovable {
 
   task<> receive_chunks(upstream parent, target& copy, bytes fresh, bytes old) {
     while (const std::optional<chunk> piece = cursor_.next()) {
+      const std::uint64_t in_earlier_files = piece->id - (piece->offset / chunk_size);
+      while (copy.one_at_a_time() && chunks_done_ < in_earlier_files) co_await progress_.wait();
       const time_point start = clock::now();
       const std::shared_ptr<incoming_file> file = copy.file_at(piece->file);
       spent_[static_cast<std::size_t>(stage::disk)] += clock::now() - start;
@@ -176,6 +179,8 @@ class pipeline : immovable {
 
   void count(chunk piece) {
     done_ += piece.size;
+    ++chunks_done_;
+    progress_.notify_all();
     if (options_->on_progress) options_->on_progress(done_, report_.bytes);
   }
 
@@ -189,6 +194,8 @@ class pipeline : immovable {
   pacer outflow_;
   std::array<duration, 4> spent_{};
   std::uint64_t done_ = 0;
+  std::uint64_t chunks_done_ = 0;
+  signal progress_;
   models::transfer_report report_;
 };
 

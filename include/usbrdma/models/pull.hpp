@@ -136,7 +136,6 @@ class puller : immovable {
   }
 
   void do_without_store(const error& failure) const {
-    // Two stores may well mean different models by one name.
     if (record_.store != address_) {
       throw error(failure.code(), concat(failure.what(), ". The cached ", quote(name_),
                                          " is from another store, ", printable(record_.store)));
@@ -145,11 +144,36 @@ class puller : immovable {
         " is used unchecked: ", failure.what());
   }
 
+  /// Two stores may well mean different models by one name.
+  void protect_pin(const manifest& offered) const {
+    if (record_.store.empty() || record_.store == address_ || !entry_.is_pinned() ||
+        record_.list.entries == offered.entries) {
+      return;
+    }
+    throw error(errc::access_denied,
+                concat("the cached ", quote(name_), " is pinned, and is from another store, ",
+                       printable(record_.store), ". Unpin it to have it replaced."));
+  }
+
+  footprint footprint_of(const manifest& offered) const {
+    footprint need{offered.bytes()};
+    for (const entry& each : offered.entries) {
+      std::error_code absent;
+      const std::uint64_t held = fs::file_size(entry_.files() / each.name, absent);
+      const entry* known = record_.list.find(each.name);
+      if (absent || (intact_ && known != nullptr && *known == each)) continue;
+      need.likely_overlap = std::max(need.likely_overlap, held);
+      if (held != each.size) need.sure_overlap = std::max(need.sure_overlap, held);
+    }
+    return need;
+  }
+
   task<> fetch(store_client& client) {
-    record_ = {address_, client.list(), digest()};
     co_await locks_.acquire(cache_locks::ledger, cache_locks::mode::exclusive);
-    co_await disk_.run([this] {
-      evictor(cache_, options_->cache_size).make_room(entry_, name_, record_.list.bytes());
+    co_await disk_.run([this, &client] {
+      protect_pin(client.list());
+      evictor(cache_, options_->cache_size).make_room(entry_, name_, footprint_of(client.list()));
+      record_ = {address_, client.list(), digest()};
       entry_.write(record_);
     });
     locks_.release(cache_locks::ledger);

@@ -90,7 +90,8 @@ class scanner {
       if (is_partial_name(inner.filename().native())) continue;
       const found end = follow(result_.folder / inner);
       if (S_ISDIR(end.status.st_mode)) {
-        add({inner, entry_kind::folder, 0, end.status.st_ino});
+        // Not by its inode number, which the roots of all subvolumes share.
+        add({inner, entry_kind::folder, 0, digest_of(end.real.native()).low});
         add_folder(inner, end.real);
       } else {
         add_file(inner, end.status);

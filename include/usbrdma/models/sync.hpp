@@ -107,7 +107,6 @@ class syncer : immovable {
 
   task<> receive(const fs::path& path) {
     list_ = co_await parent_->hear(note::list, manifest::read);
-    co_await announce(list_);
     co_await step(prepare(path));
     co_await find_the_fast_links();
     pipeline chunks(*ctx_, list_, children_, *options_);
@@ -117,6 +116,7 @@ class syncer : immovable {
   }
 
   task<> prepare(const fs::path& path) {
+    co_await announce(list_);
     co_await disk_.run([&] { copy_.emplace(*ctx_, list_, path); });
     most_missing_ = std::max(most_missing_, copy_->bytes_missing());
   }

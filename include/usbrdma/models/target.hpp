@@ -53,9 +53,9 @@ class target {
     folder_ = fs::weakly_canonical(fs::current_path(failure) / folder_, failure);
     if (failure) throw path_failure("examine", path, failure.value());
     if (!folder_.has_filename()) folder_ = folder_.parent_path();
-    needed_ = inspect();
-    check_room();
+    check_room(inspect());
     make_folders(folder_);
+    one_at_a_time_ |= free_space(folder_) < list.bytes() + (list.files() * disk_block);
     for (const entry& each : list.entries) {
       if (each.is_folder()) make_folders(path_of(each));
     }
@@ -69,9 +69,14 @@ class target {
   /// The size of the files that are known to be absent or unfinished.
   std::uint64_t bytes_missing() const noexcept { return missing_; }
 
+  /// Whether each file must have its name before the next is opened: the room that is needed may be
+  /// the room that it frees, or a link to a folder may give one file two names.
+  bool one_at_a_time() const noexcept { return one_at_a_time_; }
+
   /// Files are asked for in order, and stay open while any of their chunks is in flight.
   std::shared_ptr<incoming_file> file_at(std::uint32_t index) {
     if (latest_ && latest_index_ == index) return latest_;
+    latest_.reset();  // It holds on to the space of the file that it has replaced.
     const entry& wanted = list_->entries[index];
     latest_ = std::make_shared<incoming_file>(*ctx_, path_of(wanted), wanted,
                                               unsafe_links_.contains(&wanted));
@@ -115,11 +120,11 @@ class target {
     throw path_failure("write", path);
   }
 
-  /// Checks what is in the way of each entry, and returns the most space that is ever needed, if
-  /// anything is sure to be written.
-  std::optional<std::uint64_t> inspect() {
+  /// Checks what is in the way of each entry, and returns the most space that is ever needed for
+  /// the files that are sure to be written.
+  std::uint64_t inspect() {
     const boundary limit(folder_);
-    std::optional<std::int64_t> peak;
+    std::int64_t peak = 0;
     std::int64_t growth = 0;
     for (const entry& each : list_->entries) {
       const fs::path path = path_of(each);
@@ -134,18 +139,20 @@ class target {
                     concat(quote_path(path), " is in the way: the source has a ",
                            each.is_folder() ? "folder" : "file", " of that name"));
       }
+      one_at_a_time_ |= is_link && each.is_folder();
       if (each.is_folder()) continue;
       const std::optional<file_status> partial = status_of(partial_path(path), false);
       if (partial) outwait_writer(partial_path(path));
       const bool same_size = old && static_cast<std::uint64_t>(old->st_size) == each.size;
       if (same_size && !partial && !unsafe) continue;
+      check_writable(path.parent_path());
       missing_ += each.size;
       growth += static_cast<std::int64_t>(round_up(each.size, disk_block));
       if (partial) growth -= partial->st_blocks * 512;
-      peak = std::max(peak.value_or(0), growth);
+      peak = std::max(peak, growth);
       if (old && !is_link && old->st_nlink == 1) growth -= old->st_blocks * 512;
     }
-    return peak;
+    return static_cast<std::uint64_t>(peak);
   }
 
   /// Nothing is written through a link to a file: it is replaced, if the file differs. But what it
@@ -177,22 +184,28 @@ class target {
     }
   }
 
-  void check_room() const {
-    if (!needed_) return;
-    fs::path existing = folder_;
-    while (!status_of(existing, true)) existing = existing.parent_path();
+  static fs::path nearest_existing(fs::path folder) {
+    while (!status_of(folder, true)) folder = folder.parent_path();
+    return folder;
+  }
+
+  static void check_writable(const fs::path& folder) {
+    const fs::path existing = nearest_existing(folder);
     if (::access(existing.c_str(), W_OK) != 0) throw path_failure("write to", existing);
-    const std::uint64_t available = free_space(existing);
-    if (*needed_ <= available) return;
+  }
+
+  void check_room(std::uint64_t needed) const {
+    const std::uint64_t available = free_space(nearest_existing(folder_));
+    if (needed <= available) return;
     throw error(std::make_error_code(std::errc::no_space_on_device),
                 concat("not enough space for ", quote_path(path()), ": it needs ",
-                       mebibytes(*needed_), ", and ", available >> 20, " MiB are free"));
+                       mebibytes(needed), ", and ", available >> 20, " MiB are free"));
   }
 
   context* ctx_;
   const manifest* list_;
   fs::path folder_;
-  std::optional<std::uint64_t> needed_;
+  bool one_at_a_time_ = false;
   std::uint64_t missing_ = 0;
   std::set<const entry*> unsafe_links_;
   // Set where a file is to have another name than at the source.
