@@ -158,8 +158,9 @@ class peer : public std::enable_shared_from_this<peer> {
     if (data.size() > largest_unasked) co_return;
     // The host may exit as soon as a send is done, so by then the peer must have it. A peer that
     // took it and left at once fails the flush, and that is no failure of the send.
-    static_cast<void>(
-        co_await ur::attempt(ur::with_stop_token(channel_.flush(), sender.stop.get_token())));
+    const ur::result<> flushed =
+        co_await ur::attempt(ur::with_stop_token(channel_.flush(), sender.stop.get_token()));
+    if (flushed.code() == ur::errc::peer_lost && !channel_.peer_has_left()) flushed.value();
   }
 
   ur::task<std::size_t> receive(connection& receiver, std::span<std::byte> buffer, ur::tag label) {

@@ -241,6 +241,26 @@ TEST_CASE("a peer that dies is a remote error that names it, and its finished se
   });
 }
 
+TEST_CASE("a small send to a peer that is cut off is a remote error") {
+  if (!test::hosts::available()) return;
+  const test::hosts bed("up open");
+  test::on_two_ranks([&](const test::rank& me) {
+    bed.enter(me.number);
+    set_variable("USBRDMA_PEER_TIMEOUT_MS", "3000");
+    const nccl::host net(PLUGIN, 11);
+    test::mesh mesh(net, &me, {1000});
+    me.barrier();
+    if (me.number == 0) bed("mute 0");
+    me.barrier();
+    const auto send = [&] {
+      mesh.out[0].start(1000);
+      mesh.out[0].finish();
+    };
+    test::refuses(send, status::remote_error, "nothing was heard");
+    me.barrier();
+  });
+}
+
 TEST_CASE("a bad handle fails that connection alone") {
   on_one_machine([](const test::rank& me, const nccl::host& net) {
     test::mesh mesh(net, &me, {1000});

@@ -92,13 +92,15 @@ class channel {
     return detail::operation<detail::count_awaiter>(message<T>(kind::probe, {}, label));
   }
 
-  /// Lets the peer read or write `memory`, which is a region or a part of one.
+  /// Lets the peer read or write `memory`, which is a region or a part of one. A part that lies in
+  /// several adopted regions may count as any one's.
   template <detail::readable_buffer R>
   grant<detail::element_of<R>> expose(R&& memory, access rights) {
     using element = detail::element_of<R>;
     const std::span<element> elements = detail::span_of(memory);
-    auto state = expose_bytes(std::as_bytes(elements), rights, std::is_const_v<element>);
-    return detail::internal::make<grant<element>>(std::move(state), elements);
+    detail::memory_block* block = detail::block_of(memory, *state().loop().memory());
+    auto exposed = expose_bytes(block, std::as_bytes(elements), rights, std::is_const_v<element>);
+    return detail::internal::make<grant<element>>(std::move(exposed), elements);
   }
 
   /// Copies `data` to the start of `target`, and completes when it is in place there. Operations
@@ -137,6 +139,10 @@ class channel {
 
   /// The peer's `channel_options::id`.
   const std::string& peer_id() const noexcept { return state().peer_id(); }
+
+  /// Whether the peer is known to have closed or dropped the channel, or to have exited. One that
+  /// is lost by its silence may still be running.
+  bool peer_has_left() const noexcept { return state().peer_has_left(); }
 
   /// Every lane that has been up, sorted by name.
   std::vector<lane_info> lanes() const {
@@ -185,9 +191,9 @@ class channel {
     return {&state(), {what, urgency, sizeof(T), {}, memory, {}, far.key(), far.address()}};
   }
 
-  std::shared_ptr<detail::grant_state> expose_bytes(detail::const_bytes memory, access rights,
+  std::shared_ptr<detail::grant_state> expose_bytes(detail::memory_block* block,
+                                                    detail::const_bytes memory, access rights,
                                                     bool is_const) const {
-    detail::memory_block* block = state().loop().memory()->find(memory);
     if (block == nullptr && !memory.empty()) {
       throw error(errc::invalid_argument,
                   "expose: the memory is in no region of this context. Use context::allocate or "

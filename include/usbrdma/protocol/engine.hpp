@@ -48,6 +48,11 @@ class engine final : link_events, link_set_events, immovable {
   errc failure() const noexcept { return failure_; }
   const std::string& cause() const noexcept { return cause_; }
 
+  bool peer_has_left() const noexcept {
+    return liveness_.has_exited() || state_ == state::peer_closed ||
+           (failure_ == errc::closed && !closed_here_);
+  }
+
   const link_set& links() const noexcept { return below_.links; }
 
   /// Both sides reserve a link's id before either can attach it. False if it cannot be had.
