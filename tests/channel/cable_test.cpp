@@ -1,3 +1,4 @@
+#include <barrier>
 #include <numeric>
 
 #include "channel/traffic.hpp"
@@ -130,6 +131,63 @@ TEST_CASE("if every cable goes and one returns in time, the channel carries on")
   bed("plug 1");
   CHECK(run.flows());
   run.finish();
+}
+
+TEST_CASE("a long peer timeout outlasts a long outage") {
+  if (!test::hosts::available()) return;
+  const test::hosts bed("up 500mbit");
+  test::traffic run(bed, with_peer_timeout(40s));
+  REQUIRE(run.flows());
+  bed("mute 0");
+  std::this_thread::sleep_for(18s);
+  bed("plug 0");
+  CHECK(run.flows());
+  run.finish();
+}
+
+TEST_CASE("a link-local cable that is replugged while both loops are away rejoins") {
+  if (!test::hosts::available()) return;
+  const test::hosts bed("up 500mbit");
+  const auto add_cable = [&] {
+    bed("add 1 0 1 500mbit");
+    for (const std::string host : {"0", "1"}) {
+      bed("exec " + host + " ip address flush dev cable1");
+      bed("exec " + host + " ip address add fe80::1:" + host + "/64 nodad dev cable1");
+    }
+  };
+  add_cable();
+  std::atomic<bool> listening = false;
+  std::barrier away(3);
+  const auto stay_away_then_wait = [&](ur::context& ctx, ur::channel& peer) -> ur::task<> {
+    co_await test::eventually(ctx, [&] { return peer.lanes().size() == 2; });
+    co_await ur::when_all(peer.send_value(0), peer.recv_value<int>());
+    away.arrive_and_wait();
+    away.arrive_and_wait();
+    co_await test::eventually(ctx, [&] { return peer.lanes().at(1).recoveries > 0; });
+    co_await ur::when_all(peer.send_value(0), peer.recv_value<int>());
+    co_await peer.close();
+  };
+  const std::jthread server([&] {
+    bed.enter(1);
+    test::run([&](ur::context& ctx) -> ur::task<> {
+      ur::listener door = ur::listen(ctx, "0.0.0.0:7471");
+      listening = true;
+      ur::channel peer = co_await door.accept();
+      co_await stay_away_then_wait(ctx, peer);
+    });
+  });
+  REQUIRE(test::becomes_true([&] { return listening.load(); }));
+  const std::jthread client([&] {
+    bed.enter(0);
+    test::run([&](ur::context& ctx) -> ur::task<> {
+      ur::channel peer = co_await ur::connect(ctx, "10.88.0.2:7471");
+      co_await stay_away_then_wait(ctx, peer);
+    });
+  });
+  away.arrive_and_wait();
+  bed("delete 1");
+  add_cable();
+  away.arrive_and_wait();
 }
 
 TEST_CASE("a cable that is added later joins, and deleting the last one is a clean error") {

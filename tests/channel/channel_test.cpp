@@ -159,6 +159,20 @@ ASYNC_TEST("only a region can be exposed, and a remote from another channel name
   co_await test::fails(second.client.read(plain, grant.remote()), ur::errc::access_denied);
 }
 
+ASYNC_TEST("a grant goes with its own region, where adopted regions overlap") {
+  test::channel_pair ends = co_await test::connect_pair(ctx, test::one_tcp_lane());
+  std::array<int, 4> memory{};
+  const std::array data{1, 2, 3, 4};
+  ur::region<int> first = ctx.adopt(memory);
+  ur::region<int> second = ctx.adopt(memory);
+  const ur::grant<int> grant = ends.server.expose(first, ur::access::write);
+  second = {};
+  co_await ends.client.write(data, grant.remote());
+  CHECK(memory == data);
+  first = {};
+  co_await test::fails(ends.client.write(data, grant.remote()), ur::errc::access_denied);
+}
+
 ASYNC_TEST("an exception may unwind through channels, grants and listeners with work in flight") {
   const auto doomed = [&]() -> ur::task<> {
     const ur::listener door = ur::listen(ctx, "127.0.0.1:0");

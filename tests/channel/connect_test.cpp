@@ -144,6 +144,19 @@ ASYNC_TEST("closing a listener cancels its accept and frees its port, and its ch
   co_await still_serves(ctx, successor);
 }
 
+ASYNC_TEST("a lane rejoins although something silent has taken the listener's port") {
+  const test::meeting place = test::one_tcp_lane();
+  ur::listener door = ur::listen(ctx, place.address, place.server);
+  const std::string address = door.addresses().front();
+  auto ends = co_await ur::when_all(ur::connect(ctx, address, place.client), door.accept());
+  door.close();
+  const ur::acceptor silent(ctx, address);
+  test::break_lane(std::get<0>(ends), "tcp:lo");
+  const auto both =
+      co_await ur::when_all(std::get<0>(ends).send_value(3), std::get<1>(ends).recv_value<int>());
+  CHECK(std::get<1>(both) == 3);
+}
+
 ASYNC_TEST("a connect may be cancelled at any step, and leaves nothing behind") {
   const test::meeting place = test::three_tcp_lanes();
   co_await test::connect_pair(ctx, place);

@@ -111,6 +111,25 @@ MODEL_TEST("a loop that computes after every pass still gets the bytes that wait
   CHECK(test::same_bytes(far.received, data));
 }
 
+MODEL_TEST("two loops that compute after every pass do not stall on full pipes") {
+  fabric.add_cable({});
+  test::verbs_ends ends = co_await test::shake_hands(ctx, "usb4_rdma0", "usb4_rdma5");
+  noting_end near(ends.near);
+  noting_end far(ends.far);
+  near.fearful = far.fearful = true;
+  const std::vector<std::byte> data = test::noise(1 << 20, 6);
+  const std::size_t to_far = near.send(data);
+  const std::size_t to_near = far.send(data);
+  const auto all_came = [&] {
+    return far.received.size() == to_far && near.received.size() == to_near;
+  };
+  for (int pass = 0; pass < 100 && !all_came(); ++pass) {
+    std::this_thread::sleep_for(30ms);
+    co_await ctx.sleep(0ms);
+  }
+  CHECK(all_came());
+}
+
 MODEL_TEST("a message stays readable when its receiver fences the lane in the middle of it") {
   fabric.add_cable({});
   test::verbs_ends ends = co_await test::shake_hands(ctx, "usb4_rdma0", "usb4_rdma5");

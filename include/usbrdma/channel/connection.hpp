@@ -42,6 +42,7 @@ class connection final : public std::enable_shared_from_this<connection>,
         heartbeat_(duration(std::min(
                        {settings_.peer_timeout, peer.peer_timeout, longest_heartbeat * 16})) /
                    16),
+        longer_timeout_(std::max(settings_.peer_timeout, peer.peer_timeout)),
         engine_(*this, loop.now(),
                 {settings_.peer_timeout, heartbeat_, random_value<std::uint64_t>()}) {}
 
@@ -63,6 +64,7 @@ class connection final : public std::enable_shared_from_this<connection>,
   const ticket& pass() const noexcept { return ticket_; }
   const std::string& peer_id() const noexcept { return peer_id_; }
   const std::string& peer_name() const noexcept { return peer_name_; }
+  bool peer_has_left() const noexcept { return engine_.peer_has_left(); }
   bool has_ended() const noexcept { return engine_.status() == engine::state::ended; }
 
   /// Notified when a lane or a keeper comes or goes, a note arrives, or the channel ends.
@@ -102,8 +104,9 @@ class connection final : public std::enable_shared_from_this<connection>,
     std::erase_if(keepers_, [](const auto& line) { return !line->is_alive(); });
     if (keepers_.size() == lane_table::max_lanes)
       throw error(errc::limit_exceeded, "too many keeper connections");
-    keepers_.push_back(std::make_shared<keeper_line>(
-        *loop_, std::move(socket), static_cast<keeper_events&>(*this), heartbeat_, attended_));
+    keepers_.push_back(std::make_shared<keeper_line>(*loop_, std::move(socket),
+                                                     static_cast<keeper_events&>(*this), heartbeat_,
+                                                     longer_timeout_, attended_));
     return keepers_.back();
   }
 
@@ -212,6 +215,7 @@ class connection final : public std::enable_shared_from_this<connection>,
   std::string peer_id_;
   std::string peer_name_;
   duration heartbeat_;
+  duration longer_timeout_;
   bool established_ = false;
 
   std::shared_ptr<cancel_source> stop_ = loop_->make_background_stop();

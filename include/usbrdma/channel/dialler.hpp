@@ -121,11 +121,13 @@ class dialler : public std::enable_shared_from_this<dialler>, immovable {
   }
 
   task<> open(route& way) {
+    // A replugged interface has a new index, which is part of a link-local address.
+    if (!way.was_given && !way.ways.empty()) way.ways = tcp_transport::ways_for(way.ends);
     if (!is_open(way)) {
       std::vector<tcp_way> ways = way.ways.empty() ? any_ways() : way.ways;
-      co_await opener_.open_lane(way.ends, std::move(ways));
+      co_await opener_.open_lane(way, std::move(ways));
     }
-    if (lacks_keeper(way)) way.keeper = co_await opener_.open_keeper(way.ends, way.ways);
+    if (lacks_keeper(way)) co_await opener_.open_keeper(way);
     while (is_open(way) && !lane_on(way)->proven) co_await channel_->changed().wait();
   }
 

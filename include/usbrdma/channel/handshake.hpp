@@ -36,8 +36,9 @@ struct identity {
   static identity read(record_reader& record) {
     identity peer{record.get_text("id", max_id_size), {}};
     peer.peer_timeout = std::chrono::milliseconds(record.get<std::uint32_t>("peer timeout"));
-    if (peer.peer_timeout < min_peer_timeout)
-      throw record_reader::bad("peer timeout", "is too short");
+    if (peer.peer_timeout < min_peer_timeout || peer.peer_timeout > max_peer_timeout) {
+      throw record_reader::bad("peer timeout", "is out of range");
+    }
     return peer;
   }
 };

@@ -85,14 +85,16 @@ class keeper_events {
 class keeper_line final : keeper::duty, readiness_listener {
  public:
   keeper_line(event_loop& loop, descriptor connected, keeper_events& events, duration period,
-              const std::atomic<time_point>& last_tick)
+              duration peer_timeout, const std::atomic<time_point>& last_tick)
       : thread_(&loop.service<keeper>()), events_(&events), owned_(std::move(connected)) {
-    // TCP backs off for ever longer on a dead cable. Better to give up, and be dialled anew.
-    const auto limit = std::chrono::ceil<std::chrono::milliseconds>(16 * period);
+    // TCP backs off for ever longer on a dead cable. Better to give up, and be dialled anew. But
+    // not within the peer timeout, where the end of every keeper would pass for the end of the
+    // peer.
+    const auto probing = std::chrono::ceil<std::chrono::seconds>(4 * period);
+    const auto limit = std::chrono::ceil<std::chrono::milliseconds>(peer_timeout + probing);
     set_option(owned_.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(limit.count()));
     // An end that has nothing to say must learn of that too.
-    const auto seconds =
-        static_cast<int>(std::chrono::ceil<std::chrono::seconds>(limit / 4).count());
+    const auto seconds = static_cast<int>(probing.count());
     set_option(owned_.get(), IPPROTO_TCP, TCP_KEEPIDLE, seconds);
     set_option(owned_.get(), IPPROTO_TCP, TCP_KEEPINTVL, seconds);
     set_option(owned_.get(), SOL_SOCKET, SO_KEEPALIVE, 1);

@@ -25,6 +25,7 @@ struct route {
   bool was_given = false;
   bool offered = true;  // Whether both sides' latest endpoints include it.
   bool tried = false;
+  bool prefers_spare_port = false;
 
   std::string last_failure;
   std::weak_ptr<const keeper_line> keeper;
@@ -36,13 +37,14 @@ class route_opener {
   route_opener(connection& channel, peer_ports ports) : channel_(&channel), ports_(ports) {}
 
   /// `ways` lead to the peer: the route's own if it is TCP, and otherwise any.
-  task<> open_lane(pairing ends, std::vector<tcp_way> ways) {
+  task<> open_lane(route& path, std::vector<tcp_way> ways) {
+    const pairing ends = path.ends;  // The route's may change meanwhile.
     const std::uint32_t link = ++last_link_;
     const link_reservation reserved(*channel_, link);
     const bool allowed = channel_->settings().lanes.allows(ends.local.kind, ends.local.name);
     record_writer request = request_for(purpose::lane, ends);
     request.put(link).put(static_cast<std::uint8_t>(allowed));
-    joined way_in = co_await join(std::move(ways), request.data());
+    joined way_in = co_await join(path, std::move(ways), request.data());
     const bool may_carry = way_in.reply.get<std::uint8_t>("data flag", 1) != 0;
     const std::string far_name = printable(way_in.reply.get_text("endpoint name"));
 
@@ -59,10 +61,10 @@ class route_opener {
     channel_->attach(link, std::move(opened).value(), ends, may_carry, far_name);
   }
 
-  task<std::weak_ptr<const keeper_line>> open_keeper(pairing ends, std::vector<tcp_way> ways) {
-    const record_writer request = request_for(purpose::keeper, ends);
-    const joined way_in = co_await join(std::move(ways), request.data());
-    co_return channel_->add_keeper(way_in.talk.socket()->release());
+  task<> open_keeper(route& path) {
+    const record_writer request = request_for(purpose::keeper, path.ends);
+    const joined way_in = co_await join(path, path.ways, request.data());
+    path.keeper = channel_->add_keeper(way_in.talk.socket()->release());
   }
 
  private:
@@ -93,27 +95,28 @@ class route_opener {
   }
 
   /// A firewall may pass only the listener's port, and the listener may have closed. So each way is
-  /// tried at the port that worked last, and at the other if that one turns us away.
-  task<joined> join(std::vector<tcp_way> ways, std::string request) {
+  /// tried at the port that worked last, and at the other if that one turns us away. Silence is
+  /// most often a dead cable, so after that the other port waits for the next attempt.
+  task<joined> join(route& path, std::vector<tcp_way> ways, std::string request) {
     std::optional<error> first_failure;
     for (const tcp_way& way : ways) {
       const std::uint16_t listener = way.to.port() != 0 ? way.to.port() : ports_.listener;
-      for (const bool spare : {prefers_spare_, !prefers_spare_}) {
+      for (const bool spare : {path.prefers_spare_port, !path.prefers_spare_port}) {
         result<joined> outcome =
             co_await attempt(join_at(way, spare ? ports_.spare : listener, request));
-        if (outcome) prefers_spare_ = spare;
+        if (outcome) path.prefers_spare_port = spare;
         if (outcome || outcome.code() == errc::cancelled) co_return std::move(outcome).value();
         if (!first_failure) first_failure = outcome.error();
         if (outcome.code() == errc::timed_out) break;
       }
     }
+    path.prefers_spare_port = !path.prefers_spare_port;
     throw first_failure.value_or(error(errc::no_lane, "no address leads to the peer"));
   }
 
   connection* channel_;
   peer_ports ports_;
   std::uint32_t last_link_ = 0;
-  bool prefers_spare_ = false;
 };
 
 }  // namespace usbrdma::detail

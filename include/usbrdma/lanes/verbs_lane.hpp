@@ -272,13 +272,14 @@ class verbs_lane final : public lane, public verbs_driver, flusher {
     if (!sender_.is_open() && !open_message(pipe_sender::purpose::probe)) return false;
     const time_point now = clock::now();
     flush();
-    const duration wait = std::exchange(probed_in_vain_, true) ? freshness / 2 : duration::zero();
-    probe_ = probe{sender_.end(), now, now + wait};
+    const bool urgent =
+        std::exchange(probed_in_vain_, true) || !sender_.can_open(pipe_sender::purpose::probe);
+    probe_ = probe{sender_.end(), now, urgent ? now + (freshness / 2) : now};
     return false;
   }
 
   /// A loop that computes for long after every pass would find each answer stale. So the answer to
-  /// a second probe is waited for on the spot.
+  /// a second probe, or to the last that there is credit for, is waited for on the spot.
   bool insists() const noexcept override {
     return probe_ && healthy() && clock::now() < probe_->awaited_until;
   }

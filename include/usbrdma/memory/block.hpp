@@ -107,6 +107,9 @@ class memory_block : immovable {
     return reinterpret_cast<std::uintptr_t>(memory_.data());
   }
   bool writable() const noexcept { return writable_; }
+  bool is_in(const memory_registry& registry) const noexcept {
+    return registry_.get() == &registry;
+  }
 
   bool asked_for_huge_pages() const noexcept { return owned_.pages().size() >= mapping::huge_page; }
 

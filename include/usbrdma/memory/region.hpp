@@ -93,4 +93,21 @@ class [[nodiscard]] region {
   std::span<T> elements_;
 };
 
+namespace detail {
+
+/// The block of `registry` that holds `memory`, or null.
+template <class Range>
+memory_block* block_of(const Range& memory, memory_registry& registry) {
+  return registry.find(std::as_bytes(span_of(memory)));
+}
+
+/// Adopted regions may overlap, so one that is given whole is not looked up.
+template <class T>
+memory_block* block_of(const region<T>& memory, memory_registry& registry) {
+  memory_block* own = internal::state(memory).get();
+  return own != nullptr && own->is_in(registry) ? own : block_of(span_of(memory), registry);
+}
+
+}  // namespace detail
+
 }  // namespace usbrdma

@@ -108,7 +108,9 @@ class link final : lane_sink, immovable {
     if (!is_open() || blocked_) return;
     if (ack_due_) queue({.kind = packet_kind::ack});
     while (written_ != sent_.next() && !blocked_) write_some();
-    if (acknowledged() < std::min(peer_ack_, written_)) retire();
+    if (acknowledged() >= std::min(peer_ack_, written_)) return;
+    retire();  // The acknowledgement came before the lane said that it had sent these.
+    events_->wake();
   }
 
   void post(const direct_transfer& transfer) {
