@@ -7,6 +7,7 @@ group_sources = [
   'cables_test.cpp',
   'verbs_test.cpp',
   'heap_test.cpp',
+  'heap_failure_test.cpp',
 ]
 
 mpi_dep = dependency('ompi-c', required: false, include_type: 'system')
