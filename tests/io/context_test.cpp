@@ -3,6 +3,7 @@
 #include <sys/syscall.h>
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 #include <vector>
 
