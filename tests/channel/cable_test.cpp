@@ -148,19 +148,27 @@ TEST_CASE("a long peer timeout outlasts a long outage") {
 TEST_CASE("a link-local cable that is replugged while both loops are away rejoins") {
   if (!test::hosts::available()) return;
   const test::hosts bed("up 500mbit");
-  const auto add_cable = [&] {
-    bed("add 1 0 1 500mbit");
+  // As with a real cable, the interfaces return with their old name and a new index.
+  const auto add_cable = [&](const std::string& number) {
+    bed("add " + number + " 0 1 500mbit");
     for (const std::string host : {"0", "1"}) {
-      bed("exec " + host + " ip address flush dev cable1");
-      bed("exec " + host + " ip address add fe80::1:" + host + "/64 nodad dev cable1");
+      const std::string ip = "exec " + host + " ip ";
+      bed(ip + "link set cable" + number + " down");
+      bed(ip + "link set cable" + number + " name usb addrgenmode none");
+      bed(ip + "address flush dev usb");
+      bed(ip + "link set usb up");
+      bed(ip + "address add fe80::1:" + host + "/64 nodad dev usb");
     }
   };
-  add_cable();
+  add_cable("1");
   std::atomic<bool> listening = false;
+  std::atomic<int> ready = 0;
   std::barrier away(3);
   const auto stay_away_then_wait = [&](ur::context& ctx, ur::channel& peer) -> ur::task<> {
     co_await test::eventually(ctx, [&] { return peer.lanes().size() == 2; });
-    co_await ur::when_all(peer.send_value(0), peer.recv_value<int>());
+    // A loop that leaves first could keep the other from finishing its handshakes.
+    ++ready;
+    co_await test::eventually(ctx, [&] { return ready == 2; });
     away.arrive_and_wait();
     away.arrive_and_wait();
     co_await test::eventually(ctx, [&] { return peer.lanes().at(1).recoveries > 0; });
@@ -185,8 +193,8 @@ TEST_CASE("a link-local cable that is replugged while both loops are away rejoin
     });
   });
   away.arrive_and_wait();
-  bed("delete 1");
-  add_cable();
+  bed("exec 0 ip link delete usb");
+  add_cable("2");
   away.arrive_and_wait();
 }
 
