@@ -311,9 +311,12 @@ ASYNC_TEST("a rank that gives up before a long list reaches it leaves nobody wai
     const int rank = world.rank();
     if (rank == 2) {
       ur::group team = co_await world.split(0);
-      test::weights::peer relay(team.peer(1), "rank 1");
-      co_await team.peer(1).probe();
-      co_await relay.tell_failure(ur::errc::closed, "rank 2 has stopped");
+      // Which of the two offers the list depends on the rates that were measured.
+      co_await ur::when_any(team.peer(0).probe(), team.peer(1).probe());
+      for (const int other : {0, 1}) {
+        test::weights::peer neighbour(team.peer(other), "a neighbour");
+        co_await neighbour.tell_failure(ur::errc::closed, "rank 2 has stopped");
+      }
       co_await world.barrier();
     } else {
       co_await test::fails(ur::models::sync(ctx, world, ranks.paths[rank]), ur::errc::closed,
