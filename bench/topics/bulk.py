@@ -72,7 +72,9 @@ ROWS = [
     cpu_bound("bulk/open", "4 MiB messages on one open cable", ["open"], []),
     Row("bulk/one-message", "One 1 MiB message at a time on 4 × 2 Gb/s, with 32 KiB token buckets",
         cables=["2gbit/32kb"] * 4,
-        contenders={"four-cables": one_at_a_time, "one-cable": one_at_a_time_on_one_cable},
+        # So small a bucket costs the host a timer for each packet. The limit shows what that leaves.
+        contenders={"four-cables": one_at_a_time, "one-cable": one_at_a_time_on_one_cable,
+                    "limit-reno": sockets.without_pacing(sockets.limit)},
         targets=[Target("four-cables", "Gb/s", ">=", 3, ["one-cable"])]),
     Row("bulk/sizes", "Throughput by message size on 4 × 2 Gb/s", cables=EQUAL, rounds=1, seconds=1,
         contenders={"usbrdma": our_sizes, "ucx": ucx_sizes},
