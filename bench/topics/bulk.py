@@ -1,14 +1,16 @@
-"""Throughput of large messages."""
+"""Throughput of a stream of messages."""
 
 from harness import Plot, Row, Target, Trial, ours
 from peers import mptcp, sockets, ucx
 
 SIZE = 4 << 20
+MEDIUM = 16 << 10
 OPERATIONS = ("send", "write", "read")
 OURS = {operation: ours.bulk(operation, "--size", SIZE) for operation in OPERATIONS}
 
 SIZES = [1 << shift for shift in range(6, 25, 2)]
 EQUAL = ["2gbit"] * 4
+UNEQUAL = ["4gbit", "2gbit", "1gbit", "500mbit"]
 
 
 def of_the_limit(share: float) -> list[Target]:
@@ -63,10 +65,13 @@ ROWS = [
     Row("bulk/equal", "4 MiB messages on 4 × 2 Gb/s", cables=EQUAL,
         contenders={**OURS, "limit": sockets.limit, "mptcp": mptcp.bulk, "ucx": ucx.bulk(SIZE, 7)},
         targets=of_the_limit(0.97) + ahead_of("mptcp", "ucx")),
-    Row("bulk/unequal", "4 MiB messages on 4 + 2 + 1 + 0.5 Gb/s",
-        cables=["4gbit", "2gbit", "1gbit", "500mbit"],
+    Row("bulk/unequal", "4 MiB messages on 4 + 2 + 1 + 0.5 Gb/s", cables=UNEQUAL,
         contenders={**OURS, "limit": sockets.limit, "mptcp": mptcp.bulk, "ucx": ucx.bulk(SIZE, 2)},
         targets=of_the_limit(0.95) + ahead_of("mptcp", "ucx")),
+    Row("bulk/medium", "16 KiB messages on 4 + 2 + 1 + 0.5 Gb/s", cables=UNEQUAL,
+        contenders={"send": ours.bulk("send", "--size", MEDIUM), "limit": sockets.limit,
+                    "ucx": ucx.bulk(MEDIUM, 1)},
+        targets=[Target("send", "Gb/s", ">=", 0.85, ["limit"]), *ahead_of("ucx")]),
     cpu_bound("bulk/fast", "4 MiB messages on 4 × 10 Gb/s", ["10gbit"] * 4,
               [Target("send", "Gb/s", ">=", 0.9, ["limit", "limit-reno"])]),
     cpu_bound("bulk/open", "4 MiB messages on one open cable", ["open"], []),

@@ -185,7 +185,7 @@ class engine final : link_events, link_set_events, immovable {
   void move_on() {
     if (state_ == state::open) sender_.pump();
     below_.stripes.pump();
-    if (!lingering_.empty()) below_.links.prompt();
+    if (!lingering_.empty() || below_.stream.is_crowded()) below_.links.prompt();
     for (const auto& each : below_.links.all()) {
       each->transmit();
       each->flush();

@@ -61,6 +61,14 @@ class outgoing_stream : immovable {
   /// The bytes of control frames that wait for room.
   std::size_t overflow() const noexcept { return overflow_.size() - overflow_taken_; }
 
+  /// Whether half the ring is taken. One segment that nobody acknowledges would soon stop all.
+  bool is_crowded() noexcept {
+    if (segments_.empty()) return false;
+    const std::size_t tail = segments_.front().position;
+    const std::size_t taken = head_ > tail ? head_ - tail : limits::stream_bytes + head_ - tail;
+    return 2 * taken > limits::stream_bytes || 2 * segments_.size() > limits::segments;
+  }
+
   bool has_unsent() const noexcept { return !replays_.empty() || handed_ != segments_.next(); }
 
   /// The segment that should go next. There must be one.

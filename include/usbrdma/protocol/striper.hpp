@@ -183,8 +183,9 @@ class striper : immovable {
     const const_bytes frames = stream_->bytes_of(number);
     stream_->mark_handed();
     over.bytes_sent += frames.size();
+    const bool prompt = over.should_prompt() || stream_->is_crowded();
     over.queue({.kind = packet_kind::segment,
-                .flags = over.should_prompt() ? packet_flag::prompt : std::uint8_t{0},
+                .flags = prompt ? packet_flag::prompt : std::uint8_t{0},
                 .size = static_cast<std::uint32_t>(frames.size()),
                 .id = number,
                 .offset = stream_->position_of(number)},
