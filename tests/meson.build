@@ -13,7 +13,12 @@ add_test_setup(
 )
 add_test_setup('plain', timeout_multiplier: 10)
 
-doctest_dep = dependency('doctest', include_type: 'system')
+# Debian's doctest has no pkg-config file, so `dependency` would find it only where CMake is.
+if meson.get_compiler('cpp').has_header('doctest/doctest.h')
+  doctest_dep = declare_dependency()
+else
+  doctest_dep = dependency('doctest', include_type: 'system')
+endif
 test_support = declare_dependency(
   include_directories: '.',
   compile_args: '-DSOURCE_ROOT="@0@"'.format(meson.project_source_root()),
