@@ -14,14 +14,6 @@ from model_files import MIB, ModelTest, whole_chunks_in, write_noise
 from tool import TOOL, Hosts, Running
 
 
-def on_loopback(size: int) -> list[dict[str, str]]:
-    """Each rank's variables."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
-    shared = {"USBRDMA_SIZE": str(size), "USBRDMA_COORDINATOR": coordinator}
-    return [{**shared, "USBRDMA_RANK": str(rank)} for rank in range(size)]
-
-
 def bytes_in_page_cache(path: Path) -> int:
     return int(subprocess.check_output(["fincore", "--bytes", "--noheadings", "-o", "RES", path]))
 
@@ -32,13 +24,22 @@ class SyncTest(ModelTest):
         self.paths = [self.here / str(rank) for rank in range(3)]
         self.source = self.paths[0]
 
+    def on_loopback(self, size: int) -> list[dict[str, str]]:
+        """Each rank's variables. The port stays bound, or the kernel could give it to a rank."""
+        reserved = self.enterContext(socket.socket())
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        coordinator = f"127.0.0.1:{reserved.getsockname()[1]}"
+        shared = {"USBRDMA_SIZE": str(size), "USBRDMA_COORDINATOR": coordinator}
+        return [{**shared, "USBRDMA_RANK": str(rank)} for rank in range(size)]
+
     def start_ranks(
         self, size: int, *options: object, hosts: Hosts | None = None,
         env: Mapping[str, str] | None = None, prefix: Sequence[str] = (),
     ) -> list[Running]:
         """On `hosts`, each rank can reach only its neighbours."""
         ranks = []
-        for rank, variables in enumerate(on_loopback(size)):
+        for rank, variables in enumerate(self.on_loopback(size)):
             if hosts:
                 variables["USBRDMA_COORDINATOR"] = f"10.88.{max(rank - 1, 0)}.1:7481"
             ranks.append(self.start(
@@ -194,7 +195,7 @@ class SyncTest(ModelTest):
 
     def test_a_terminal_gets_a_progress_bar_and_a_summary(self) -> None:
         write_noise(self.source, 4 * MIB)
-        variables = on_loopback(2)
+        variables = self.on_loopback(2)
         self.start("sync", self.source, "--limit", "2MB/s", env=variables[0])
         screen, terminal = pty.openpty()
         self.addCleanup(os.close, screen)
