@@ -61,7 +61,7 @@ class striper : immovable {
     if (std::exchange(hurried_, true) || links_->has_barrier() || !stream_->has_unsent()) return;
     link* over = links_->find(favourite_);
     if (over == nullptr || !over->traits().cheap_sends || !takes_data(*over)) return;
-    if (!over->awaits_answer() && !over->should_prompt()) send_segment(*over);
+    if (!over->awaits_answer() && !should_prompt(*over)) send_segment(*over);
   }
 
   void pump() {
@@ -178,14 +178,17 @@ class striper : immovable {
     }
   }
 
+  bool should_prompt(const link& over) const noexcept {
+    return over.should_prompt() || stream_->is_crowded();
+  }
+
   void send_segment(link& over) {
     const std::uint64_t number = stream_->peek();
     const const_bytes frames = stream_->bytes_of(number);
     stream_->mark_handed();
     over.bytes_sent += frames.size();
-    const bool prompt = over.should_prompt() || stream_->is_crowded();
     over.queue({.kind = packet_kind::segment,
-                .flags = prompt ? packet_flag::prompt : std::uint8_t{0},
+                .flags = should_prompt(over) ? packet_flag::prompt : std::uint8_t{0},
                 .size = static_cast<std::uint32_t>(frames.size()),
                 .id = number,
                 .offset = stream_->position_of(number)},
