@@ -18,16 +18,13 @@ ur::task<std::string> common_barrier_failure(std::vector<ur::group>& groups, ur:
 }
 
 test::rank_processes start_reducing_ranks(const std::vector<ur::join_options>& options) {
-  test::rank_processes ranks;
-  for (const ur::join_options& each : options) {
-    ranks.push_back(std::make_unique<test::rank_process>(
-        [&each](ur::context& ctx, const test::rank_process& self) -> ur::task<> {
-          ur::group world = co_await ur::join(ctx, each);
-          co_await test::reduce_until_told(world, self, 100'003);
-          co_await world.close();
-          self.report("done");
-        }));
-  }
+  const auto life = [](ur::context&, ur::group& world,
+                       const test::rank_process& self) -> ur::task<> {
+    co_await test::reduce_until_told(world, self, 100'003);
+    co_await world.close();
+    self.report("done");
+  };
+  test::rank_processes ranks = test::start_ranks(options, life);
   for (const auto& rank : ranks) REQUIRE(rank->next_report() == "running");
   return ranks;
 }
@@ -161,22 +158,19 @@ ASYNC_TEST("a cancelled collective fails the group, but not its parent") {
 }
 
 TEST_CASE("a split that one rank gave up fails on a rank that comes late") {
-  test::rank_processes ranks;
-  for (const ur::join_options& each : test::rank_options(2, "tcp")) {
-    ranks.push_back(std::make_unique<test::rank_process>(
-        [&each](ur::context& ctx, const test::rank_process& self) -> ur::task<> {
-          ur::group world = co_await ur::join(ctx, each);
-          co_await world.barrier();
-          if (world.rank() == 0) {
-            const auto early = co_await ur::attempt(ur::with_timeout(world.split(0), 20ms));
-            self.report(early ? "split" : "gave up");
-            co_await ctx.sleep(100s);
-          }
-          self.order();
-          ur::group copy = co_await world.split(0);
-          co_await ur::with_timeout(copy.barrier(), 10s);
-        }));
-  }
+  const auto life = [](ur::context& ctx, ur::group& world,
+                       const test::rank_process& self) -> ur::task<> {
+    co_await world.barrier();
+    if (world.rank() == 0) {
+      const auto early = co_await ur::attempt(ur::with_timeout(world.split(0), 20ms));
+      self.report(early ? "split" : "gave up");
+      co_await ctx.sleep(100s);
+    }
+    self.order();
+    ur::group copy = co_await world.split(0);
+    co_await ur::with_timeout(copy.barrier(), 10s);
+  };
+  test::rank_processes ranks = test::start_ranks(test::rank_options(2, "tcp"), life);
   REQUIRE(ranks[0]->next_report() == "gave up");
   ranks[1]->give("go on");
   const std::string what = ranks[1]->next_report();
@@ -275,17 +269,14 @@ TEST_CASE("a rank that stays stopped is named by every survivor, and waiting cos
 }
 
 TEST_CASE("a survivor that computes until the others have gone still names the lost rank") {
-  test::rank_processes ranks;
-  for (const ur::join_options& each : test::rank_options(4, "tcp")) {
-    ranks.push_back(std::make_unique<test::rank_process>(
-        [&each](ur::context& ctx, const test::rank_process& self) -> ur::task<> {
-          ur::group world = co_await ur::join(ctx, each);
-          co_await world.barrier();
-          self.report("formed");
-          if (world.rank() >= 2) self.order();
-          co_await test::check_all_reduce(world, 100'003);
-        }));
-  }
+  const auto life = [](ur::context&, ur::group& world,
+                       const test::rank_process& self) -> ur::task<> {
+    co_await world.barrier();
+    self.report("formed");
+    if (world.rank() >= 2) self.order();
+    co_await test::check_all_reduce(world, 100'003);
+  };
+  test::rank_processes ranks = test::start_ranks(test::rank_options(4, "tcp"), life);
   for (const auto& rank : ranks) REQUIRE(rank->next_report() == "formed");
   ranks.pop_back();
   const std::string what = ranks[0]->next_report();

@@ -101,23 +101,20 @@ ASYNC_TEST("closing the group ends a wait on its heap") {
 }
 
 TEST_CASE("a rank that computes while its credit is used up still learns who left the heap") {
-  test::rank_processes ranks;
-  for (const ur::join_options& each : test::rank_options(2)) {
-    ranks.push_back(std::make_unique<test::rank_process>(
-        [&each](ur::context& ctx, const test::rank_process& self) -> ur::task<> {
-          ur::group world = co_await ur::join(ctx, each);
-          auto body = [&self](ur::heap& heap) -> ur::task<> {
-            const ur::symmetric<int> flag = co_await heap.allocate<int>(1);
-            co_await heap.barrier();
-            if (heap.rank() == 1) co_await ur::with_timeout(flood(heap, flag), 100ms);
-            self.order();
-            co_await ur::with_timeout(heap.wait_until(flag, ur::compare::not_equal, 0), 20s);
-          };
-          const ur::result<> outcome = co_await ur::attempt(ur::with_heap(world, body));
-          self.report(outcome ? "ended" : outcome.error().what());
-          co_await ctx.sleep(100s);
-        }));
-  }
+  const auto life = [](ur::context& ctx, ur::group& world,
+                       const test::rank_process& self) -> ur::task<> {
+    auto body = [&self](ur::heap& heap) -> ur::task<> {
+      const ur::symmetric<int> flag = co_await heap.allocate<int>(1);
+      co_await heap.barrier();
+      if (heap.rank() == 1) co_await ur::with_timeout(flood(heap, flag), 100ms);
+      self.order();
+      co_await ur::with_timeout(heap.wait_until(flag, ur::compare::not_equal, 0), 20s);
+    };
+    const ur::result<> outcome = co_await ur::attempt(ur::with_heap(world, body));
+    self.report(outcome ? "ended" : outcome.error().what());
+    co_await ctx.sleep(100s);
+  };
+  test::rank_processes ranks = test::start_ranks(test::rank_options(2), life);
   REQUIRE(test::contains(ranks[1]->next_report(), "timed out"));
   ranks[0]->give("go on");
   const std::string what = ranks[0]->next_report();
@@ -165,23 +162,20 @@ ASYNC_TEST("a reply reaches its caller past an earlier call that has none") {
 }
 
 TEST_CASE("when one rank cannot allocate, all are told and the heap stays usable") {
-  test::rank_processes ranks;
-  for (const ur::join_options& each : test::rank_options(2)) {
-    ranks.push_back(std::make_unique<test::rank_process>(
-        [&each](ur::context& ctx, const test::rank_process& self) -> ur::task<> {
-          ur::group world = co_await ur::join(ctx, each);
-          auto body = [&self](ur::heap& heap) -> ur::task<> {
-            if (heap.rank() == 1) limit_address_space(64 << 20);
-            const auto large = co_await ur::attempt(heap.allocate<char>(128 << 20));
-            self.report(large.code().message());
-            const ur::symmetric<int> word = co_await heap.allocate<int>(1);
-            co_await heap.fetch_add(word, 1, 1 - heap.rank());
-          };
-          co_await ur::with_heap(world, body);
-          co_await world.close();
-          self.report("done");
-        }));
-  }
+  const auto life = [](ur::context&, ur::group& world,
+                       const test::rank_process& self) -> ur::task<> {
+    auto body = [&self](ur::heap& heap) -> ur::task<> {
+      if (heap.rank() == 1) limit_address_space(64 << 20);
+      const auto large = co_await ur::attempt(heap.allocate<char>(128 << 20));
+      self.report(large.code().message());
+      const ur::symmetric<int> word = co_await heap.allocate<int>(1);
+      co_await heap.fetch_add(word, 1, 1 - heap.rank());
+    };
+    co_await ur::with_heap(world, body);
+    co_await world.close();
+    self.report("done");
+  };
+  test::rank_processes ranks = test::start_ranks(test::rank_options(2), life);
   CHECK(ranks[0]->next_report() == std::error_code(ur::errc::limit_exceeded).message());
   CHECK(ranks[1]->next_report() == std::make_error_code(std::errc::not_enough_memory).message());
   for (const auto& rank : ranks) CHECK(rank->next_report() == "done");

@@ -188,6 +188,20 @@ class rank_process {
 
 using rank_processes = std::vector<std::unique_ptr<rank_process>>;
 
+/// Starts a process for each of `options`, which joins and runs `body(ctx, group, self)`.
+template <class Body>
+rank_processes start_ranks(const std::vector<ur::join_options>& options, const Body& body) {
+  rank_processes ranks;
+  for (const ur::join_options& each : options) {
+    const auto life = [&](ur::context& ctx, const rank_process& self) -> ur::task<> {
+      ur::group world = co_await ur::join(ctx, each);
+      co_await body(ctx, world, self);
+    };
+    ranks.push_back(std::make_unique<rank_process>(life));
+  }
+  return ranks;
+}
+
 /// Reduces until rank 0 has been given `SIGUSR1`, or the group fails.
 inline ur::task<> reduce_until_told(ur::group& world, const rank_process& self, std::size_t count) {
   static volatile std::sig_atomic_t told = 0;
