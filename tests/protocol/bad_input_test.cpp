@@ -30,7 +30,7 @@ struct victim {
   /// Returns the id of the transfer.
   std::uint64_t start_transfer() {
     offer(1);
-    return peer.submit(request_params::kind::recv, large).mark;
+    return peer.submit(request_params::kind::recv, large).transfer_id;
   }
 
   /// Its first fragment waits for an answer.

@@ -238,7 +238,7 @@ class engine final : session_events, session_set_events, immovable {
   }
 
   void await_acknowledgements(request& flush) {
-    flush.mark = core_.stream.mark();
+    flush.flush_segments = core_.stream.flush_segments();
     flush.where = request::stage::waiting;
     deferred_.push_back(flush);
   }
@@ -276,7 +276,7 @@ class engine final : session_events, session_set_events, immovable {
     for (request& entry : deferred_) {
       const bool is_flush =
           entry.what == request_params::kind::flush && entry.where == request::stage::waiting;
-      if (!is_flush || !core_.stream.acknowledged(entry.mark)) continue;
+      if (!is_flush || !core_.stream.acknowledged(entry.flush_segments)) continue;
       deferred_.erase(entry);
       core_.requests.complete(entry, success);
     }
@@ -325,7 +325,7 @@ class engine final : session_events, session_set_events, immovable {
   errc outcome_at_end(const request& entry, errc failure) const noexcept {
     if (entry.what == request_params::kind::revoke) return success;
     if (entry.cancelled) return errc::cancelled;
-    const bool flushed = core_.stream.acknowledged(core_.stream.mark());
+    const bool flushed = core_.stream.acknowledged(core_.stream.flush_segments());
     if (entry.what == request_params::kind::flush && flushed && failure == errc::closed)
       return success;
     if (entry.what != request_params::kind::close) return failure;

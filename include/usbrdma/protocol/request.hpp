@@ -7,11 +7,19 @@
 #include <usbrdma/core/detail/list.hpp>
 #include <usbrdma/core/error.hpp>
 #include <usbrdma/core/priority.hpp>
-#include <usbrdma/protocol/wire.hpp>
+#include <usbrdma/memory/element.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
 inline constexpr errc success{};
+
+/// Messages match when both parts are equal. Groups keep their traffic apart by the space.
+struct match_key {
+  bool operator==(const match_key&) const = default;
+
+  std::uint64_t tag = 0;
+  std::uint64_t space = 0;
+};
 
 /// What a caller asks of the engine.
 struct request_params {
@@ -29,6 +37,7 @@ struct request_params {
 
 struct in_engine;
 struct in_tag;
+struct transfer;
 
 /// An operation that has been submitted to the engine. It must not move until `on_complete`.
 class request : public request_params,
@@ -43,7 +52,7 @@ class request : public request_params,
     parked,   // A send, for credit.
     copied,   // A send that is in the stream, for a lane to take it.
     posted,   // A receive or probe, for a message.
-    moving,   // It has a transfer, whose id is `mark`.
+    moving,   // A send that has been offered, or any other request that has a transfer.
     fencing,  // Its outcome is known, and a fence has yet to make its buffer safe.
   };
 
@@ -53,14 +62,22 @@ class request : public request_params,
   /// engine.
   virtual void on_complete() noexcept = 0;
 
-  errc outcome = success;
   std::uint64_t found_size = 0;  // The length in bytes, and the type, of the message that matched.
   type_code found_type;
+  errc outcome = success;
 
   stage where = stage::fresh;
   bool cancelled = false;
-  std::uint64_t mark = 0;
   std::uint64_t serial = 0;  // Its place in the order of submission.
+
+  // `what` and `where` say which of these is in use.
+  union {
+    std::uint64_t segment = 0;     // A copied send: the number of the segment that holds it.
+    std::uint64_t offer_id;        // A moving send.
+    std::uint64_t transfer_id;     // A moving receive.
+    transfer* rma_transfer;        // A moving write or read.
+    std::uint64_t flush_segments;  // A waiting flush: how many segments the peer must acknowledge.
+  };
 
  protected:
   ~request() = default;

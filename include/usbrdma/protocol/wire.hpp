@@ -12,7 +12,7 @@
 
 #include <usbrdma/core/detail/flat_map.hpp>
 #include <usbrdma/core/detail/time.hpp>
-#include <usbrdma/memory/element.hpp>
+#include <usbrdma/protocol/request.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -121,14 +121,6 @@ struct frame_header {
   frame_kind kind{};
   std::array<std::uint8_t, 3> reserved{};
   std::uint32_t size = 0;  // Of the body and the tail.
-};
-
-/// Messages match when both parts are equal. Groups keep their traffic apart by the space.
-struct match_key {
-  bool operator==(const match_key&) const = default;
-
-  std::uint64_t tag = 0;
-  std::uint64_t space = 0;
 };
 
 constexpr std::uint64_t hash_of(const match_key& key) noexcept {

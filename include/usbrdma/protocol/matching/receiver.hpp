@@ -70,7 +70,7 @@ class receiver : immovable {
       drop(recv);
       return core_->requests.complete(recv, errc::cancelled);
     }
-    inbound& transfer = **transfers_.find(recv.mark);
+    inbound& transfer = **transfers_.find(recv.transfer_id);
     unexpected_message* message = transfer.message;
     if (message == nullptr) return;
     stop(transfer);
@@ -81,7 +81,7 @@ class receiver : immovable {
   /// that the receive has no message and may match another.
   bool drop(request& recv) noexcept {
     if (recv.where == request::stage::moving)
-      return (*transfers_.find(recv.mark))->message == nullptr;
+      return (*transfers_.find(recv.transfer_id))->message == nullptr;
     list<request, request>& posted = tags_.find(recv.key)->posted;
     posted.erase(recv);
     if (posted.empty()) tags_.erase(recv.key);
@@ -299,7 +299,7 @@ class receiver : immovable {
       if (entry != nullptr) keys.add({each->id(), entry->remote_key});
     }
     inbound& transfer = inbounds_.make();
-    transfer.id = recv.mark = ++serials_;
+    transfer.id = recv.transfer_id = ++serials_;
     transfer.recv = &recv;
     transfer.message = &message;
     transfer.missing = message.size;

@@ -29,7 +29,7 @@ class sender final : transfer_owner, immovable {
   }
 
   void cancel(request& send) {
-    if (send.where == request::stage::moving) return withdraw(**offers_.find(send.mark));
+    if (send.where == request::stage::moving) return withdraw(**offers_.find(send.offer_id));
     const bool is_sent_anyway = send.where == request::stage::copied;
     unqueue(send);
     core_->requests.complete(send, is_sent_anyway ? success : errc::cancelled);
@@ -37,7 +37,7 @@ class sender final : transfer_owner, immovable {
 
   /// Removes a send because the channel has ended. True if it was delivered all the same.
   bool drop(request& send) noexcept {
-    if (send.where == request::stage::moving) return (*offers_.find(send.mark))->taken == true;
+    if (send.where == request::stage::moving) return (*offers_.find(send.offer_id))->taken == true;
     unqueue(send);
     return false;
   }
@@ -192,7 +192,7 @@ class sender final : transfer_owner, immovable {
 
   void offer(request& send, bool wanted) {
     outbound& entry = outbounds_.make();
-    entry.id = send.mark = ++last_id_;
+    entry.id = send.offer_id = ++last_id_;
     entry.send = &send;
     entry.owner = this;
     entry.urgency = send.urgency;

@@ -11,7 +11,7 @@
 
 #include <usbrdma/core/detail/fifo.hpp>
 #include <usbrdma/memory/detail/mapping.hpp>
-#include <usbrdma/protocol/request.hpp>
+#include <usbrdma/protocol/wire.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -39,8 +39,8 @@ class outgoing_stream : immovable {
     if (room == nullptr) return false;
     encode(room, body, send.buffer);
     send.where = request::stage::copied;
-    send.mark = segments_.next() - 1;
-    mark_ = segments_.next();
+    send.segment = segments_.next() - 1;
+    flush_segments_ = segments_.next();
     segments_.back().sends.push_back(send);
     return true;
   }
@@ -103,12 +103,11 @@ class outgoing_stream : immovable {
   void replay(std::uint64_t number) { replays_.push(number); }
 
   /// Detaches a copied send from its segment. The message is still sent.
-  void forget(request& send) noexcept { segments_[send.mark].sends.erase(send); }
+  void forget(request& send) noexcept { segments_[send.segment].sends.erase(send); }
 
-  /// `mark` stands for all the messages put so far, and `acknowledged` says whether the peer has
-  /// every message up to a mark.
-  std::uint64_t mark() const noexcept { return mark_; }
-  bool acknowledged(std::uint64_t mark) const noexcept { return segments_.first() >= mark; }
+  /// How many segments the peer must acknowledge to have every message that was put so far.
+  std::uint64_t flush_segments() const noexcept { return flush_segments_; }
+  bool acknowledged(std::uint64_t count) const noexcept { return segments_.first() >= count; }
   bool drained() const noexcept { return segments_.empty() && overflow_.empty(); }
 
  private:
@@ -168,7 +167,7 @@ class outgoing_stream : immovable {
   std::size_t head_ = 0;
   fifo<segment> segments_{256};
   std::uint64_t handed_ = 0;  // The first segment that no session has had, and that can still grow.
-  std::uint64_t mark_ = 0;
+  std::uint64_t flush_segments_ = 0;
   fifo<std::uint64_t> replays_{16};
   std::vector<std::byte> overflow_;
   std::size_t overflow_taken_ = 0;

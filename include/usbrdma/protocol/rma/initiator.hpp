@@ -38,12 +38,12 @@ class initiator final : transfer_owner, immovable {
       grant->ops.push_back(work);
     }
     origin.where = request::stage::moving;
-    origin.mark = reinterpret_cast<std::uintptr_t>(&work);
+    origin.rma_transfer = &work;
     core_->stripes.start(work);
   }
 
   void cancel(request& origin) {
-    rma_op& work = *reinterpret_cast<rma_op*>(origin.mark);  // NOLINT(performance-no-int-to-ptr)
+    auto& work = static_cast<rma_op&>(*origin.rma_transfer);
     // A write whose fragments have all been sent is left to finish.
     if (work.what == transfer::kind::read || work.unsent > 0) core_->stripes.halt(work);
     if (work.in_flight == 0) return on_drained(work);
