@@ -124,7 +124,7 @@ class script {
         if (lane.sink != nullptr) lane.sink->writable();
         return;
       case 4:
-        if (lane.sink != nullptr) lane.sink->failed("it broke");
+        if (lane.sink != nullptr) lane.sink->failed({"it broke"});
         return;
       case 5: return peer_.protocol.saw_peer_exit();
       default:

@@ -184,7 +184,7 @@ class scripted_peer final : engine_host {
   void wake() noexcept override {}
   void on_session_up(const lane_session& /*which*/) noexcept override {}
   void on_session_down(const lane_session& /*which*/,
-                       std::string_view /*reason*/) noexcept override {}
+                       const lane_failure& /*why*/) noexcept override {}
   void on_note(const_bytes /*note*/) noexcept override {}
   void on_end() noexcept override {}
 };

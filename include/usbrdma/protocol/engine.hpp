@@ -80,7 +80,7 @@ class engine final : session_events, session_set_events, immovable {
   }
 
   void fail_session(std::uint32_t id, std::string_view reason) noexcept {
-    if (lane_session* which = core_.sessions.find(id)) core_.sessions.fail(*which, reason);
+    if (lane_session* which = core_.sessions.find(id)) core_.sessions.fail(*which, {reason});
   }
 
   void heard_heartbeat(time_point when) noexcept { liveness_.heard_heartbeat(when); }
@@ -451,8 +451,8 @@ class engine final : session_events, session_set_events, immovable {
     end(errc::protocol_error, concat("it sent a bad ", field));
   }
 
-  void on_failure(lane_session& which, std::string_view reason) noexcept override {
-    core_.sessions.fail(which, reason);
+  void on_failure(lane_session& which, const lane_failure& why) noexcept override {
+    core_.sessions.fail(which, why);
   }
   bool serves_writes() const noexcept override { return grants_.serves_writes(); }
   void wake() noexcept override { host_->wake(); }
@@ -462,10 +462,10 @@ class engine final : session_events, session_set_events, immovable {
     host_->on_session_up(which);
   }
 
-  void on_session_down(lane_session& which, std::string_view reason) noexcept override {
+  void on_session_down(lane_session& which, const lane_failure& why) noexcept override {
     if (which.arrived() > 0) liveness_.heard(which.last_heard());
     grants_.on_session_down(which);
-    host_->on_session_down(which, reason);
+    host_->on_session_down(which, why);
   }
 
   void on_session_settled(lane_session& which, std::uint64_t count) override {

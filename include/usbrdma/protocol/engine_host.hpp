@@ -2,8 +2,6 @@
 
 // The callbacks from an engine to the code that drives it.
 
-#include <string_view>
-
 #include <usbrdma/protocol/reliability/lane_session.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
@@ -15,7 +13,7 @@ class engine_host {
   /// Asks for `engine::pump` to be called before user code runs again.
   virtual void wake() noexcept = 0;
   virtual void on_session_up(const lane_session& which) noexcept = 0;
-  virtual void on_session_down(const lane_session& which, std::string_view reason) noexcept = 0;
+  virtual void on_session_down(const lane_session& which, const lane_failure& why) noexcept = 0;
   virtual void on_note(const_bytes note) noexcept = 0;
   virtual void on_end() noexcept = 0;
 

@@ -41,6 +41,20 @@ struct direct_transfer {
   void* cookie = nullptr;
 };
 
+/// Why a lane failed. Code looks at `cause`, and `text` is for people.
+struct lane_failure {
+  enum class kind : std::uint8_t {
+    fault,
+    peer_reset,  // The peer closed its end, as it does when it fences the lane or exits.
+  };
+
+  std::string_view text;
+  kind cause = kind::fault;
+};
+
+inline constexpr lane_failure reset_by_peer{"Connection reset by peer",
+                                            lane_failure::kind::peer_reset};
+
 /// The engine, as a lane sees it. A lane calls it from the loop, and never from inside one of the
 /// engine's own calls to the lane. Any of these calls may fence the lane before it returns, but
 /// none destroys it.
@@ -66,7 +80,7 @@ class lane_sink {
   /// A direct transfer is in place. A failed one fails the lane instead.
   virtual void completed(void* cookie) noexcept = 0;
 
-  virtual void failed(std::string_view reason) noexcept = 0;
+  virtual void failed(const lane_failure& why) noexcept = 0;
 
   /// A fence that `lane::fence` left unfinished is complete.
   virtual void fenced() noexcept = 0;

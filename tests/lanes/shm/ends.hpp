@@ -115,6 +115,7 @@ class end final : public detail::lane_sink {
   bool offers_landing = true;
   bool checks_stale_writes = false;
   std::string failure;
+  ur::detail::lane_failure::kind cause{};
   detail::shm_pipe* out;
   detail::shm_pipe* in;
   detail::shm_lane lane;
@@ -147,7 +148,10 @@ class end final : public detail::lane_sink {
   }
 
   bool may_have_stale_writes() const noexcept override { return checks_stale_writes; }
-  void failed(std::string_view reason) noexcept override { failure = reason; }
+  void failed(const ur::detail::lane_failure& why) noexcept override {
+    failure = why.text;
+    cause = why.cause;
+  }
   void completed(void* /*cookie*/) noexcept override { failure = "a transfer completed"; }
   void fenced() noexcept override { failure = "a fence was late"; }
 

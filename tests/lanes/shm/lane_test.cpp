@@ -246,7 +246,7 @@ TEST_CASE("an end that waits for a peer sleeps, and is woken when that peer is k
 
   peer.signal(SIGKILL);
   self.run_until([&] { return !self.failure.empty(); });
-  CHECK(self.failure.find("reset by peer") != std::string::npos);
+  CHECK(self.cause == ur::detail::lane_failure::kind::peer_reset);
 }
 
 }  // namespace shm_test

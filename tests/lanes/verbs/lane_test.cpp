@@ -42,7 +42,7 @@ class noting_end final : ur::detail::lane_sink {
   bool may_have_stale_writes() const noexcept override { return fearful; }
   void writable() noexcept override {}
   void completed(void* /*cookie*/) noexcept override {}
-  void failed(std::string_view reason) noexcept override { failure = reason; }
+  void failed(const ur::detail::lane_failure& why) noexcept override { failure = why.text; }
   void fenced() noexcept override { is_fenced = true; }
 };
 

@@ -173,11 +173,11 @@ class host final : engine_host, immovable {
     world_->trace("host ", side, ": session ", which.id(), " is up");
   }
 
-  void on_session_down(const lane_session& which, std::string_view reason) noexcept override {
+  void on_session_down(const lane_session& which, const lane_failure& why) noexcept override {
     const heap::charge ours(false);
-    world_->trace("host ", side, ": session ", which.id(), " is down: ", reason);
+    world_->trace("host ", side, ": session ", which.id(), " is down: ", why.text);
     if (has_ended()) return;
-    world_->count(concat("link down: ", reason));
+    world_->count(concat("link down: ", why.text));
     on_lost_session(which.id());
   }
 

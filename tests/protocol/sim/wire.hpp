@@ -170,7 +170,7 @@ class wire_end : immovable {
         completions_.pop_front();
       }
     }
-    if (state_ == state::open && broken_) sink_->failed("it broke");
+    if (state_ == state::open && broken_) sink_->failed({"it broke"});
     if (state_ == state::open && wants_room_ && unread_ < cable_->window) {
       wants_room_ = false;
       sink_->writable();

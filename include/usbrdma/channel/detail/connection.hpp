@@ -155,7 +155,7 @@ class connection final : public std::enable_shared_from_this<connection>,
     update_states();
   }
 
-  void on_session_down(const lane_session& which, std::string_view reason) noexcept override {
+  void on_session_down(const lane_session& which, const lane_failure& why) noexcept override {
     lane_record* record = lanes_.find(which.id());
     if (record == nullptr) return;
     record->session_id = 0;
@@ -164,9 +164,9 @@ class connection final : public std::enable_shared_from_this<connection>,
       // A reset gets no warning: a peer that exits resets its lanes, and pending operations report
       // the exit.
       const bool deserves_warning = engine_.status() == engine::state::open && record->may_carry &&
-                                    reason != std::system_category().message(ECONNRESET);
+                                    why.cause != lane_failure::kind::peer_reset;
       log(deserves_warning ? log_level::warn : log_level::debug, "lane ", record->info.name, " to ",
-          peer_name_, " is down: ", reason);
+          peer_name_, " is down: ", why.text);
     }
     update_states();
     check_for_exit();

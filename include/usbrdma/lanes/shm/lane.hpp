@@ -151,7 +151,7 @@ class shm_lane final : public lane, source, readiness_listener {
     while (::send(socket_.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) < 0) {
       if (errno == EINTR) continue;
       if (errno == ENOMEM || errno == ENOBUFS)
-        pending_failure_ = "there is no memory to wake the peer";
+        pending_failure_ = lane_failure{"there is no memory to wake the peer"};
       break;
     }
   }
@@ -169,8 +169,8 @@ class shm_lane final : public lane, source, readiness_listener {
     const bool had_output = sink_ != nullptr && blocked_ && poll_output();
     if (sink_ == nullptr) return true;
     if (writer_.saw_bad_progress() || cma_sender_.saw_bad_progress())
-      return fail("the peer acknowledged unsent bytes");
-    if (pending_failure_ != nullptr && !had_input) return fail(pending_failure_);
+      return fail({"the peer acknowledged unsent bytes"});
+    if (pending_failure_ && !had_input) return fail(*pending_failure_);
     return had_input || had_output;
   }
 
@@ -188,7 +188,7 @@ class shm_lane final : public lane, source, readiness_listener {
     const shm_header header = reader_.peek();
     if (header.what == shm_header::kind::none && !cma_receiver_.busy()) return false;
     if (shm_word(in_->writer_fenced).load() != 0 && sink_->may_have_stale_writes()) {
-      return fail(peer_gone());
+      return fail(reset_by_peer);
     }
     if (cma_receiver_.busy()) return copy_offered();
 
@@ -200,7 +200,7 @@ class shm_lane final : public lane, source, readiness_listener {
       std::memcpy(&offer, payload.data(), sizeof offer);
       cma_receiver_.accept(offer);
     } else {
-      return fail("the peer wrote a malformed record in shared memory");
+      return fail({"the peer wrote a malformed record in shared memory"});
     }
     if (sink_ != nullptr && reader_.advance(payload.size())) wake(in_->writer_sleeps);
     return true;
@@ -247,7 +247,7 @@ class shm_lane final : public lane, source, readiness_listener {
         (cma_sender_.outstanding() ? cma_sender_.state().now == cma_offer_state::phase::ended
                                    : writer_.has_room() || writer_.saw_bad_progress());
     const bool can_read = cma_receiver_.busy() || reader_.peek().what != shm_header::kind::none;
-    return !can_write && !can_read && pending_failure_ == nullptr;
+    return !can_write && !can_read && !pending_failure_;
   }
 
   void on_ready(direction /*way*/) noexcept override {
@@ -256,25 +256,18 @@ class shm_lane final : public lane, source, readiness_listener {
     if (count > 0 || (count < 0 && (errno == EAGAIN || errno == EINTR))) {
       watch_->arm(direction::in);
     } else {
-      pending_failure_ = peer_gone();
+      pending_failure_ = reset_by_peer;
       // The peer has fenced or died. A dead peer cannot set its own flag, so set it here.
       shm_word(in_->writer_fenced).store(1);
     }
     stay_awake();
   }
 
-  bool fail(const char* reason) noexcept {
+  bool fail(const lane_failure& why) noexcept {
     loop_->deactivate(*this);
     watch_.reset();
-    std::exchange(sink_, nullptr)->failed(reason);
+    std::exchange(sink_, nullptr)->failed(why);
     return true;
-  }
-
-  /// The text of a TCP reset, for which the channel logs no warning.
-  static const char* peer_gone() noexcept {
-    // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new)
-    static const auto* const words = new std::string(std::system_category().message(ECONNRESET));
-    return words->c_str();
   }
 
   event_loop* loop_;
@@ -287,8 +280,8 @@ class shm_lane final : public lane, source, readiness_listener {
   cma_receiver cma_receiver_;
   descriptor socket_;  // Until the fence.
   std::optional<watch> watch_;
-  lane_sink* sink_ = nullptr;              // From the start until a failure or the fence.
-  const char* pending_failure_ = nullptr;  // Reported once the ring has been read to its end.
+  lane_sink* sink_ = nullptr;                    // From the start until a failure or the fence.
+  std::optional<lane_failure> pending_failure_;  // Reported once the ring has been read to its end.
 
   bool blocked_ = false;       // The sink is owed a call to `writable`.
   bool streaming_ = false;     // The last poll found input.

@@ -134,7 +134,8 @@ class tcp_lane final : public lane, source, readiness_listener {
   }
 
   bool fail(int number) noexcept {
-    sink_->failed(std::system_category().message(number));
+    const std::string text = std::system_category().message(number);
+    sink_->failed(number == ECONNRESET ? reset_by_peer : lane_failure{text});
     return true;
   }
 

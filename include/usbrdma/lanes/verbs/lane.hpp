@@ -317,7 +317,7 @@ class verbs_lane final : public lane, public verbs_driver, flusher {
   }
 
   void report_failure() noexcept {
-    if (!std::exchange(reported_, true)) sink_->failed(failure_);
+    if (!std::exchange(reported_, true)) sink_->failed({failure_});
   }
 
   void on_broken(std::string_view reason) noexcept override {

@@ -6,7 +6,6 @@
 #include <array>
 #include <memory>
 #include <optional>
-#include <string_view>
 #include <vector>
 
 #include <usbrdma/core/detail/fifo.hpp>
@@ -46,7 +45,7 @@ class session_events {
   virtual void on_acknowledged(lane_session& over, const packet& sent) = 0;
   virtual void on_direct_complete(lane_session& over, fragment& part) = 0;
   virtual void on_violation(const char* field) noexcept = 0;
-  virtual void on_failure(lane_session& which, std::string_view reason) noexcept = 0;
+  virtual void on_failure(lane_session& which, const lane_failure& why) noexcept = 0;
   virtual bool serves_writes() const noexcept = 0;
 
   /// Something happened that the next pump must look at.
@@ -411,8 +410,8 @@ class lane_session final : lane_sink, immovable {
     });
   }
 
-  void failed(std::string_view reason) noexcept override {
-    if (is_open()) events_->on_failure(*this, reason);
+  void failed(const lane_failure& why) noexcept override {
+    if (is_open()) events_->on_failure(*this, why);
   }
 
   void fenced() noexcept override {

@@ -15,7 +15,7 @@ class session_set_events {
  public:
   /// The first packet from the peer's engine has arrived on `which`.
   virtual void on_session_up(lane_session& which) = 0;
-  virtual void on_session_down(lane_session& which, std::string_view reason) noexcept = 0;
+  virtual void on_session_down(lane_session& which, const lane_failure& why) noexcept = 0;
 
   /// Both ends are fenced, and the peer received `count` of the session's packets. The rest can be
   /// replayed on other sessions.
@@ -70,21 +70,21 @@ class session_set : immovable {
     return sessions_.back().get();
   }
 
-  void fail(lane_session& which, std::string_view reason) noexcept {
+  void fail(lane_session& which, const lane_failure& why) noexcept {
     if (!which.is_open()) return;
     which.fence();
     ++closed_;
-    events_->on_session_down(which, reason);
+    events_->on_session_down(which, why);
     traffic_->wake();
   }
 
   void fail_all(std::string_view reason) noexcept {
-    for (const auto& each : sessions_) fail(*each, reason);
+    for (const auto& each : sessions_) fail(*each, {reason});
   }
 
   void fail_direct(std::string_view reason) noexcept {
     for (const auto& each : sessions_) {
-      if (each->traits().max_direct > 0) fail(*each, reason);
+      if (each->traits().max_direct > 0) fail(*each, {reason});
     }
   }
 
@@ -117,7 +117,7 @@ class session_set : immovable {
         over.queue(fenced_packet(report.id, 0, true, false));
       return;
     }
-    fail(*which, "the peer gave it up");
+    fail(*which, {"the peer gave it up"});
     if (!which->failover.peer_count) {
       const bool possible =
           report.offset >= which->acknowledged() && report.offset <= which->unacknowledged().next();
@@ -177,7 +177,7 @@ class session_set : immovable {
       if (!each->failover.silent) silent_ticks = 0;
       if (each->failover.silent && each->awaits_answer() && answered) ++silent_ticks;
       if (silent_ticks * tick_period >= silence_limit(*each)) {
-        fail(*each, "it fell silent while another lane answered");
+        fail(*each, {"it fell silent while another lane answered"});
       } else if (!each->awaits_answer() &&
                  (any_silent || *now_ - each->last_heard() >= heartbeat / 2)) {
         each->ping();

@@ -186,7 +186,7 @@ class grant_table : immovable {
     // Failing a session removes its key from `grant.keys`.
     while (!grant.keys.empty()) {
       core_->sessions.fail(*core_->sessions.find(grant.keys.back().session_id),
-                           "a grant ended without the peer's consent");
+                           {"a grant ended without the peer's consent"});
     }
     forget(grant);
   }

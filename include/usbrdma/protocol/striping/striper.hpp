@@ -45,7 +45,7 @@ class striper : immovable {
         if (part.parent != &work) continue;
         const bool is_write = work.what == transfer::kind::write;
         if (part.awaits_device || is_write)
-          sessions_->fail(*each, "a cancelled transfer was stuck in it");
+          sessions_->fail(*each, {"a cancelled transfer was stuck in it"});
         if (is_write) sessions_->make_barrier(*each);
       }
       each->detach(
