@@ -15,7 +15,7 @@
 
 #include <usbrdma/core/detail/flat_map.hpp>
 #include <usbrdma/io/detail/loop/event_loop.hpp>
-#include <usbrdma/verbs/port.hpp>
+#include <usbrdma/verbs/detail/port_facts.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 

@@ -6,7 +6,7 @@
 
 #include <usbrdma/lanes/verbs/pairing.hpp>
 #include <usbrdma/lanes/verbs/pipe.hpp>
-#include <usbrdma/verbs/connection.hpp>
+#include <usbrdma/verbs/detail/connection.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 

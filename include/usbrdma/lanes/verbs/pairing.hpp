@@ -10,7 +10,7 @@
 #include <vector>
 
 #include <usbrdma/lanes/transport.hpp>
-#include <usbrdma/verbs/port.hpp>
+#include <usbrdma/verbs/detail/port_facts.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 

@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include <usbrdma/lanes/verbs/pipe.hpp>
-#include <usbrdma/verbs/connection.hpp>
+#include <usbrdma/verbs/detail/connection.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 

@@ -8,7 +8,7 @@
 
 #include <usbrdma/io/detail/loop/event_loop.hpp>
 #include <usbrdma/io/detail/loop/offload.hpp>
-#include <usbrdma/verbs/connection.hpp>
+#include <usbrdma/verbs/detail/connection.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include <usbrdma/memory/dma_buf.hpp>
-#include <usbrdma/verbs/port.hpp>
+#include <usbrdma/verbs/detail/port_facts.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 

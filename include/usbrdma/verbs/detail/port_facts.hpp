@@ -10,10 +10,10 @@
 
 #include <usbrdma/io/detail/close_on_fork.hpp>
 #include <usbrdma/memory/numa.hpp>
+#include <usbrdma/verbs/detail/gid_table.hpp>
 #include <usbrdma/verbs/detail/handle.hpp>
 #include <usbrdma/verbs/detail/settings.hpp>
 #include <usbrdma/verbs/detail/usb4.hpp>
-#include <usbrdma/verbs/gid.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::verbs {
 
