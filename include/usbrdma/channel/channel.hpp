@@ -4,13 +4,16 @@
 
 #include <concepts>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include <usbrdma/channel/detail/operations.hpp>
 #include <usbrdma/channel/grant.hpp>
+#include <usbrdma/channel/options.hpp>
 #include <usbrdma/core/priority.hpp>
+#include <usbrdma/core/result.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
 
@@ -30,7 +33,16 @@ struct tag {
 class channel;
 
 namespace detail {
-channel in_space(const channel& original, std::uint32_t space);
+
+/// Another owner of the same channel, whose tags match only those of the same `space`.
+USBRDMA_DECL channel in_space(const channel& original, std::uint32_t space);
+
+/// Like `in_space`, but the result is no owner: the channel is reset when its last owner goes.
+USBRDMA_DECL channel unowned_in_space(const channel& original, std::uint32_t space);
+
+/// See `engine::close_space`.
+USBRDMA_DECL void close_space(const channel& any_owner, std::uint32_t space);
+
 }  // namespace detail
 
 /// A connection to one peer over all the lanes between the two, from `connect` or `accept`.
@@ -101,7 +113,7 @@ class channel {
   grant<detail::element_of<R>> expose(R&& memory, access rights) {
     using element = detail::element_of<R>;
     const std::span<element> elements = detail::span_of(memory);
-    detail::memory_block* block = detail::block_of(memory, *state().loop().memory());
+    detail::memory_block* block = detail::block_of(memory, registry());
     auto exposed = expose_bytes(block, std::as_bytes(elements), rights, std::is_const_v<element>);
     return detail::internal::make<grant<element>>(std::move(exposed), elements);
   }
@@ -134,27 +146,24 @@ class channel {
   ///
   /// It needs the peer's loop to run, though not its `close`, and the peer timeout bounds it. If it
   /// fails or is cancelled, it is a `reset`.
-  task<> close() { return close_or_reset(state().shared_from_this()); }
+  USBRDMA_DECL task<> close();
 
   /// Ends the channel at once. Pending operations end as cancelled, messages that were not flushed
   /// may be lost, and the peer gets `errc::peer_lost`.
-  void reset() noexcept { state().reset(); }
+  USBRDMA_DECL void reset() noexcept;
 
   /// The peer's `channel_options::id`.
-  const std::string& peer_id() const noexcept { return state().peer_id(); }
+  USBRDMA_DECL const std::string& peer_id() const noexcept;
 
   /// Whether the peer is known to have closed or dropped the channel, or to have exited. One that
   /// is lost by its silence may still be running.
-  bool peer_has_left() const noexcept { return state().peer_has_left(); }
+  USBRDMA_DECL bool peer_has_left() const noexcept;
 
   /// Every lane that has been up, sorted by name.
-  std::vector<lane_info> lanes() const {
-    return state().lanes().describe(state().protocol().sessions());
-  }
+  USBRDMA_DECL std::vector<lane_info> lanes() const;
 
  private:
   friend detail::internal;
-  friend channel detail::in_space(const channel& original, std::uint32_t space);
   using kind = detail::request_params::kind;
 
   explicit channel(std::shared_ptr<detail::connection> owner, std::uint32_t space = 0)
@@ -194,47 +203,19 @@ class channel {
     return {&state(), {what, urgency, sizeof(T), {}, memory, {}, far.key(), far.address()}};
   }
 
-  std::shared_ptr<detail::grant_state> expose_bytes(detail::memory_block* block,
-                                                    detail::const_bytes memory, access rights,
-                                                    bool is_const) const {
-    if (block == nullptr && !memory.empty()) {
-      throw error(errc::invalid_argument,
-                  "expose: the memory is in no region of this context. Use context::allocate or "
-                  "context::adopt");
-    }
-    if (is_const && detail::allows(rights, access::write)) {
-      throw error(errc::invalid_argument, "expose: const memory can only have access::read");
-    }
-    return std::make_shared<detail::grant_state>(state(), block, detail::unconst(memory), rights);
-  }
-
-  static task<> close_or_reset(std::shared_ptr<detail::connection> closing) {
-    const result<> outcome = co_await attempt(plain(bare(*closing, kind::close)));
-    closing->reset();
-    outcome.value();
-  }
+  USBRDMA_DECL detail::memory_registry& registry() const noexcept;
+  USBRDMA_DECL std::shared_ptr<detail::grant_state> expose_bytes(detail::memory_block* block,
+                                                                 detail::const_bytes memory,
+                                                                 access rights,
+                                                                 bool is_const) const;
+  USBRDMA_DECL static task<> close_or_reset(std::shared_ptr<detail::connection> closing);
 
   std::shared_ptr<detail::connection> state_;
   std::uint32_t space_;
 };
 
-/// Another owner of the same channel, whose tags match only those of the same `space`.
-inline channel detail::in_space(const channel& original, std::uint32_t space) {
-  return channel(original.state_, space);
-}
-
-namespace detail {
-
-/// Like `in_space`, but the result is no owner: the channel is reset when its last owner goes.
-inline channel unowned_in_space(const channel& original, std::uint32_t space) {
-  return internal::make<channel>(internal::state(original)->shared_from_this(), space);
-}
-
-/// See `engine::close_space`.
-inline void close_space(const channel& any_owner, std::uint32_t space) {
-  internal::state(any_owner)->protocol().close_space(space);
-}
-
-}  // namespace detail
-
 }  // namespace usbrdma::inline USBRDMA_ABI
+
+#ifndef USBRDMA_SEPARATE_COMPILATION
+#include <usbrdma/channel/impl/channel.ipp>
+#endif

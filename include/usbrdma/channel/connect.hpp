@@ -5,11 +5,10 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include <usbrdma/channel/channel.hpp>
-#include <usbrdma/channel/detail/setup/open_channel.hpp>
 #include <usbrdma/io/context.hpp>
+#include <usbrdma/io/timeout.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
 
@@ -18,14 +17,13 @@ namespace usbrdma::inline USBRDMA_ABI {
 ///
 /// Several addresses of one peer may be given, also as a comma list. The first that answers makes
 /// the contact, and each becomes a lane. If nothing listens, it throws `errc::connection_refused`.
-inline task<channel> connect(context& ctx, std::span<const std::string> addresses,
-                             const channel_options& options) {
-  return detail::open_channel(detail::loop_of(ctx), {addresses.begin(), addresses.end()}, options);
-}
+USBRDMA_DECL task<channel> connect(context& ctx, std::span<const std::string> addresses,
+                                   const channel_options& options);
 
 inline task<channel> connect(context& ctx, std::string_view address,
                              const channel_options& options) {
-  return detail::open_channel(detail::loop_of(ctx), {std::string(address)}, options);
+  const std::string list(address);
+  return connect(ctx, std::span(&list, 1), options);
 }
 
 inline task<channel> connect(context& ctx, std::span<const std::string> addresses) {
@@ -37,3 +35,7 @@ inline task<channel> connect(context& ctx, std::string_view address) {
 }
 
 }  // namespace usbrdma::inline USBRDMA_ABI
+
+#ifndef USBRDMA_SEPARATE_COMPILATION
+#include <usbrdma/channel/impl/connect.ipp>
+#endif

@@ -9,9 +9,13 @@
 #include <vector>
 
 #include <usbrdma/channel/connect.hpp>
-#include <usbrdma/channel/detail/setup/channel_acceptor.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
+namespace detail {
+
+class channel_acceptor;
+
+}  // namespace detail
 
 /// Takes channels from peers that connect. Their handshakes run whenever the loop does, so one that
 /// stalls delays no other. Up to 1024 channels wait for `accept`.
@@ -31,28 +35,20 @@ class listener {
   ~listener() { close(); }
 
   /// Yields the next channel. If it is cancelled, none is lost.
-  task<channel> accept() { return detail::channel_acceptor::accept(state().shared_from_this()); }
+  USBRDMA_DECL task<channel> accept();
 
   /// Where it listens, with the ports that were chosen for port 0.
-  std::vector<std::string> addresses() const {
-    std::vector<std::string> texts;
-    for (const detail::socket_address& address : state().addresses())
-      texts.push_back(address.text());
-    return texts;
-  }
+  USBRDMA_DECL std::vector<std::string> addresses() const;
 
   /// Frees the port. A pending `accept` ends as cancelled.
-  void close() noexcept {
-    if (state_) state_->close();
-    accepting_.reset();
-  }
+  USBRDMA_DECL void close() noexcept;
 
  private:
   friend detail::internal;
 
   listener(std::shared_ptr<detail::channel_acceptor> state,
-           std::vector<detail::host_and_port> names)
-      : state_(std::move(state)), accepting_(state_->start(std::move(names))) {}
+           std::shared_ptr<detail::channel_acceptor> accepting)
+      : state_(std::move(state)), accepting_(std::move(accepting)) {}
 
   detail::channel_acceptor& state() const noexcept {
     detail::ensure(state_ != nullptr, "a listener is not used after it was moved from");
@@ -71,17 +67,8 @@ class listener {
 /// Inside a task it waits at most 15 ms for a name to resolve. After that the loop goes on, and
 /// the listener opens when the answer comes. `accept` then throws what this call would have, and
 /// `addresses` blocks until the answer.
-inline listener listen(context& ctx, std::span<const std::string> addresses,
-                       const channel_options& options) {
-  std::vector<detail::host_and_port> names;
-  for (const std::string& address : detail::split_addresses(addresses)) {
-    names.push_back(detail::parse_address(address));
-  }
-  return detail::internal::make<listener>(
-      std::make_shared<detail::channel_acceptor>(detail::loop_of(ctx),
-                                                 detail::channel_settings(options)),
-      std::move(names));
-}
+USBRDMA_DECL listener listen(context& ctx, std::span<const std::string> addresses,
+                             const channel_options& options);
 
 inline listener listen(context& ctx, std::string_view address, const channel_options& options) {
   const std::string list(address);
@@ -97,3 +84,7 @@ inline listener listen(context& ctx, std::string_view address) {
 }
 
 }  // namespace usbrdma::inline USBRDMA_ABI
+
+#ifndef USBRDMA_SEPARATE_COMPILATION
+#include <usbrdma/channel/impl/listener.ipp>
+#endif

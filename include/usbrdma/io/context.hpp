@@ -3,17 +3,15 @@
 // `context`: the event loop that runs tasks, and the source of regions.
 
 #include <chrono>
-#include <limits>
 #include <memory>
 #include <optional>
 #include <stop_token>
 
+#include <usbrdma/core/detail/compilation.hpp>
 #include <usbrdma/core/stop.hpp>
-#include <usbrdma/io/detail/loop/epoll_backend.hpp>
 #include <usbrdma/io/detail/loop/event_loop.hpp>
 #include <usbrdma/io/detail/loop/posted_call.hpp>
 #include <usbrdma/io/detail/loop/sleep.hpp>
-#include <usbrdma/io/detail/loop/uring_backend.hpp>
 #include <usbrdma/memory/numa.hpp>
 #include <usbrdma/memory/region.hpp>
 
@@ -39,67 +37,20 @@ struct context_options {
   std::optional<numa_node> node;
 };
 
-namespace detail {
-
-inline io_backend backend_from_environment() {
-  const std::optional<std::string_view> name = variable("USBRDMA_BACKEND");
-  if (!name) return io_backend::automatic;
-  if (*name == "io_uring") return io_backend::io_uring;
-  if (*name == "epoll") return io_backend::epoll;
-  throw error(errc::invalid_argument,
-              concat("USBRDMA_BACKEND is ", quote(*name), ": use io_uring or epoll"));
-}
-
-/// Opens the backend that `choice` asks for, and sets `choice` to what it is.
-inline std::unique_ptr<backend> open_backend(const context_options& options, io_backend& choice) {
-  logger::instance().read_environment();
-  if (options.ring_entries == 0 || options.spin.count() < 0) {
-    throw error(errc::invalid_argument,
-                "context_options: ring_entries must be positive, and spin must not be negative");
-  }
-  if (choice == io_backend::automatic) choice = backend_from_environment();
-  if (choice != io_backend::epoll) {
-    try {
-      auto ring = std::make_unique<uring_backend>(options.ring_entries);
-      choice = io_backend::io_uring;
-      return ring;
-    } catch (const error& refusal) {
-      if (choice == io_backend::io_uring) throw;
-      announce("using epoll, because io_uring is not available (", refusal.what(), ")");
-    }
-  }
-  choice = io_backend::epoll;
-  return std::make_unique<epoll_backend>();
-}
-
-}  // namespace detail
-
 /// An event loop. One thread at a time uses it and everything made from it, and it must outlive its
 /// channels, listeners, sockets and files.
 class context : detail::immovable {
  public:
   context() : context(context_options()) {}
 
-  explicit context(const context_options& options)
-      : backend_(options.backend),
-        state_(detail::open_backend(options, backend_), detail::saturate(options.spin)) {
-    if (options.node) place_.emplace(*options.node);
-  }
+  USBRDMA_DECL explicit context(const context_options& options);
+  USBRDMA_DECL ~context();
 
   /// Runs the loop until a task or an operation ends, and returns its value or rethrows.
   template <detail::awaitable A>
   detail::await_result<A> run(A work) {
-    if (state_.running()) {
-      throw error(errc::invalid_argument, "context::run was called inside a task: use co_await");
-    }
-    std::optional<detail::scoped_numa_affinity> affinity;
-    if (place_) affinity.emplace(*place_);
     std::optional<detail::value_of<A>> result;
-    std::exception_ptr failure;
-    detail::cancel_source stop;
-    state_.run([&] { drive(std::move(work), result, failure).start({&state_, &stop}); },
-               [&] { return result.has_value() || failure != nullptr; });
-    if (failure) std::rethrow_exception(failure);
+    run_to_end(detail::await_into(std::move(work), &result));
     if constexpr (!std::is_void_v<detail::await_result<A>>) return std::move(*result);
   }
 
@@ -140,8 +91,9 @@ class context : detail::immovable {
   /// A region over memory that stays the caller's, and that must outlive the region.
   template <detail::readable_buffer R>
   region<detail::element_of<R>> adopt(R&& memory) {
-    const auto elements = detail::span_of(memory);
-    return make_region(elements, {}, state_.memory()->dma_buf_at(std::as_bytes(elements)));
+    using element = detail::element_of<R>;
+    return region_over<element>(
+        adopt_block(std::as_bytes(detail::span_of(memory)), !std::is_const_v<element>));
   }
 
   /// A region over the whole of a dma-buf, such as a GPU's driver exports. The descriptor stays the
@@ -151,10 +103,7 @@ class context : detail::immovable {
   /// cannot map it.
   template <detail::element T>
   region<T> import_dma_buf(int descriptor) {
-    auto buffer = std::make_shared<const detail::dma_buf>(descriptor, !std::is_const_v<T>);
-    const detail::bytes all = buffer->memory();
-    const std::span<T> elements(reinterpret_cast<T*>(all.data()), all.size() / sizeof(T));
-    return make_region(elements, {}, std::move(buffer));
+    return region_over<T>(import_block(descriptor, sizeof(T), !std::is_const_v<T>));
   }
 
   /// Hold the result while your own code reads or writes `memory` that lies in an imported dma-buf.
@@ -170,40 +119,24 @@ class context : detail::immovable {
  private:
   friend detail::internal;
 
-  template <detail::awaitable A>
-  static detail::fiber drive(A work, std::optional<detail::value_of<A>>& result,
-                             std::exception_ptr& failure) {
-    try {
-      if constexpr (std::is_void_v<detail::await_result<A>>) {
-        co_await std::move(work);
-        result.emplace();
-      } else {
-        detail::value_of<A> value = co_await std::move(work);
-        result.emplace(std::move(value));
-      }
-    } catch (...) {
-      failure = std::current_exception();
-    }
-  }
+  using block = std::unique_ptr<detail::memory_block>;
+
+  USBRDMA_DECL void run_to_end(task<> work);
+  USBRDMA_DECL block allocate_block(std::size_t count, std::size_t element_size, bool writable,
+                                    const std::optional<detail::numa_place>& place);
+  USBRDMA_DECL block adopt_block(detail::const_bytes memory, bool writable);
+  USBRDMA_DECL block import_block(int descriptor, std::size_t element_size, bool writable);
 
   template <class T>
   region<T> allocate_at(std::size_t count, const std::optional<detail::numa_place>& place) {
-    if (count > std::numeric_limits<std::size_t>::max() / sizeof(T)) {
-      throw detail::system_failure(ENOMEM, detail::concat("cannot allocate ", count, " elements"));
-    }
-    detail::mapping pages = detail::mapping::anonymous(count * sizeof(T));
-    if (place) place->prefer_for(pages.pages());
-    const std::span<T> elements(reinterpret_cast<T*>(pages.pages().data()), count);
-    return make_region(elements, std::move(pages));
+    return region_over<T>(allocate_block(count, sizeof(T), !std::is_const_v<T>, place));
   }
 
   template <class T>
-  region<T> make_region(std::span<T> elements, detail::mapping owned,
-                        std::shared_ptr<const detail::dma_buf> imported = {}) {
-    auto block = std::make_unique<detail::memory_block>(state_.memory(), std::as_bytes(elements),
-                                                        !std::is_const_v<T>, std::move(owned),
-                                                        std::move(imported));
-    return detail::internal::make<region<T>>(std::move(block), elements);
+  static region<T> region_over(block whole) {
+    const detail::bytes memory = whole->memory();
+    const std::span<T> elements(reinterpret_cast<T*>(memory.data()), memory.size() / sizeof(T));
+    return detail::internal::make<region<T>>(std::move(whole), elements);
   }
 
   io_backend backend_;
@@ -217,3 +150,7 @@ inline event_loop& loop_of(context& owner) noexcept { return internal::state(own
 
 }  // namespace detail
 }  // namespace usbrdma::inline USBRDMA_ABI
+
+#ifndef USBRDMA_SEPARATE_COMPILATION
+#include <usbrdma/io/impl/context.ipp>
+#endif

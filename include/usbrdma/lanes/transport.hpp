@@ -8,24 +8,11 @@
 #include <string>
 #include <vector>
 
+#include <usbrdma/lanes/kind.hpp>
 #include <usbrdma/lanes/record_socket.hpp>
 #include <usbrdma/protocol/lane.hpp>
 
-namespace usbrdma::inline USBRDMA_ABI {
-
-enum class lane_kind : std::uint8_t { tcp, verbs, shm };
-
-/// "tcp", "verbs" or "shm", as in USBRDMA_LANES.
-constexpr std::string_view to_string(lane_kind kind) {
-  switch (kind) {
-    case lane_kind::tcp: return "tcp";
-    case lane_kind::verbs: return "verbs";
-    case lane_kind::shm: return "shm";
-  }
-  return "unknown";
-}
-
-namespace detail {
+namespace usbrdma::inline USBRDMA_ABI::detail {
 
 /// A place on one machine where a lane could end. Each side offers its own to the other.
 struct endpoint {
@@ -110,5 +97,4 @@ class transport {
   ~transport() = default;
 };
 
-}  // namespace detail
-}  // namespace usbrdma::inline USBRDMA_ABI
+}  // namespace usbrdma::inline USBRDMA_ABI::detail

@@ -6,8 +6,9 @@
 #include <string_view>
 #include <vector>
 
+#include <usbrdma/core/detail/compilation.hpp>
 #include <usbrdma/io/context.hpp>
-#include <usbrdma/verbs/detail/domain.hpp>
+#include <usbrdma/verbs/port.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
 namespace detail {
@@ -22,6 +23,8 @@ class open_window final : public block_user {
 
   ~open_window() { evict(); }
 
+  std::uint32_t remote_key() const noexcept { return keys_->remote_key; }
+
   void evict() noexcept override {
     if (linked()) block_->users.erase(*this);
     keys_.reset();
@@ -31,6 +34,8 @@ class open_window final : public block_user {
   memory_block* block_;
   std::unique_ptr<registration> keys_;
 };
+
+class verbs_domain;
 
 struct device_state {
   event_loop* loop;
@@ -64,27 +69,16 @@ class [[nodiscard]] window {
 class device {
  public:
   /// Every port of every device, usable or not. Empty on a machine without RDMA.
-  static std::vector<device_info> list() {
-    std::vector<device_info> found;
-    const auto settings = detail::verbs_settings::from_environment();
-    for (detail::port_facts& port : detail::survey_ports(settings))
-      found.push_back(std::move(port.info));
-    return found;
-  }
+  USBRDMA_DECL static std::vector<device_info> list();
 
   /// Opens the first usable port. Throws `errc::device_error`, with what is wrong with each.
   explicit device(context& ctx) : device(ctx, first_usable()) {}
 
   /// Throws `errc::device_error` if there is no such device or port. Its link may be down.
-  device(context& ctx, std::string_view name, std::uint8_t port = 1)
-      : state_{&detail::loop_of(ctx),
-               std::make_shared<detail::verbs_domain>(detail::loop_of(ctx), name, port,
-                                                      detail::verbs_settings::from_environment())} {
-    static_cast<void>(info());
-  }
+  USBRDMA_DECL device(context& ctx, std::string_view name, std::uint8_t port = 1);
 
   /// Asks the device afresh.
-  device_info info() const { return state_.domain->describe().info; }
+  USBRDMA_DECL device_info info() const;
 
   /// Lets peers reach `memory`, which is a region of this device's context or a part of one.
   ///
@@ -98,24 +92,10 @@ class device {
     using value = std::remove_const_t<detail::element_of<R>>;
     const auto elements = detail::span_of(memory);
     const detail::const_bytes range = std::as_bytes(elements);
-    detail::memory_block* block = range.empty() ? nullptr : state_.loop->memory()->find(range);
-    if (block == nullptr) {
-      throw error(errc::invalid_argument,
-                  "expose: the memory is empty, or not in a region. Use allocate or adopt.");
-    }
-    const bool writable = detail::writable_buffer<R> && block->writable();
-    if (detail::allows(rights, access::write) && !writable) {
-      throw error(errc::access_denied, "expose: const memory cannot be opened to writing");
-    }
-    if (state_.domain->is_usb4() && range.size() > 4 * detail::usb4_largest_registration) {
-      detail::announce("the USB4 driver is slow at the far end of a large window. ",
-                       "Expose slices of about 1 MiB, or use a channel.");
-    }
-    std::unique_ptr<detail::registration> keys = state_.domain->expose(range, rights);
-    const remote<value> name(reinterpret_cast<std::uintptr_t>(range.data()), keys->remote_key,
+    auto open = open_window(range, rights, detail::writable_buffer<R>);
+    const remote<value> name(reinterpret_cast<std::uintptr_t>(range.data()), open->remote_key(),
                              elements.size());
-    return detail::internal::make<window<value>>(
-        std::make_unique<detail::open_window>(*block, std::move(keys)), name);
+    return detail::internal::make<window<value>>(std::move(open), name);
   }
 
  private:
@@ -123,17 +103,16 @@ class device {
 
   device(context& ctx, const device_info& chosen) : device(ctx, chosen.name, chosen.port) {}
 
-  static device_info first_usable() {
-    std::string problems;
-    for (const device_info& each : list()) {
-      if (each.problem.empty()) return each;
-      problems += detail::concat("; ", each.name, ": ", each.problem);
-    }
-    throw error(errc::device_error, "this machine has no usable RDMA device" + problems);
-  }
+  USBRDMA_DECL static device_info first_usable();
+  USBRDMA_DECL std::unique_ptr<detail::open_window> open_window(detail::const_bytes range,
+                                                                access rights, bool writable);
 
   detail::device_state state_;
 };
 
 }  // namespace verbs
 }  // namespace usbrdma::inline USBRDMA_ABI
+
+#ifndef USBRDMA_SEPARATE_COMPILATION
+#include <usbrdma/verbs/impl/device.ipp>
+#endif

@@ -4,7 +4,8 @@
 
 #include <memory>
 
-#include <usbrdma/verbs/detail/work_queues.hpp>
+#include <usbrdma/verbs/connection.hpp>
+#include <usbrdma/verbs/detail/pending_work.hpp>
 #include <usbrdma/verbs/device.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::verbs {
@@ -22,7 +23,7 @@ namespace usbrdma::inline USBRDMA_ABI::verbs {
 class queue_pair {
  public:
   /// `depth` is how many receives, and how many other operations, the device holds at a time.
-  explicit queue_pair(device& owner, std::uint32_t depth = 128) : state_(create(owner, depth)) {}
+  USBRDMA_DECL explicit queue_pair(device& owner, std::uint32_t depth = 128);
 
   queue_pair(queue_pair&&) noexcept = default;
 
@@ -34,16 +35,14 @@ class queue_pair {
 
   /// Returns when neither the device nor the peer can touch memory through it. Pending operations
   /// end as cancelled.
-  ~queue_pair() {
-    if (state_) state_->close();
-  }
+  USBRDMA_DECL ~queue_pair();
 
   /// What the peer needs in order to connect. The GID and the MTU are those of `device::info`.
-  endpoint local() const { return queues()->local(); }
+  USBRDMA_DECL endpoint local() const;
 
   /// Makes this side ready. The peer must have done the same before either sends, and on USB4 it
   /// must have a `recv` pending for each `send`.
-  task<> connect(const endpoint& peer) { return detail::work_queues::connect(queues(), peer); }
+  USBRDMA_DECL task<> connect(const endpoint& peer);
 
   /// Sends one message, and completes when the peer's device has it.
   template <detail::readable_buffer R>
@@ -73,19 +72,6 @@ class queue_pair {
   }
 
  private:
-  static std::shared_ptr<detail::work_queues> create(device& owner, std::uint32_t depth) {
-    const detail::device_state& opened = detail::internal::state(owner);
-    detail::port_facts facts = opened.domain->describe_usable();
-    if (depth == 0 || depth > facts.max_queue_depth) {
-      throw error(errc::invalid_argument,
-                  detail::concat(facts.info.name, ": a queue pair's depth is 1 to ",
-                                 facts.max_queue_depth, ", not ", depth));
-    }
-    auto connection =
-        std::make_shared<detail::verbs_connection>(opened.domain, std::move(facts), depth, depth);
-    return std::make_shared<detail::work_queues>(*opened.loop, std::move(connection), depth);
-  }
-
   const std::shared_ptr<detail::work_queues>& queues() const noexcept {
     detail::ensure(state_ != nullptr, "a queue pair is not used after it was moved from");
     return state_;
@@ -103,3 +89,7 @@ class queue_pair {
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::verbs
+
+#ifndef USBRDMA_SEPARATE_COMPILATION
+#include <usbrdma/verbs/impl/queue_pair.ipp>
+#endif

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include <usbrdma/channel/options.hpp>
+#include <usbrdma/channel/detail/settings.hpp>
 #include <usbrdma/protocol/reliability/session_set.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {

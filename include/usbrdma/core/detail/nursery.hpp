@@ -40,6 +40,18 @@ template <awaitable A>
 using value_of =
     std::conditional_t<std::is_void_v<await_result<A>>, std::monostate, await_result<A>>;
 
+/// Awaits `operand`, and puts what it yields in `slot`.
+template <awaitable A>
+task<> await_into(A operand, std::optional<value_of<A>>* slot) {
+  if constexpr (std::is_void_v<await_result<A>>) {
+    co_await std::move(operand);
+    slot->emplace();
+  } else {
+    value_of<A> value = co_await std::move(operand);
+    slot->emplace(std::move(value));
+  }
+}
+
 /// Counts concurrent children, keeps the first failure, and lets one parent wait for them all.
 class nursery final : runnable {
  public:

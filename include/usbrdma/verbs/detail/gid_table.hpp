@@ -14,13 +14,7 @@
 
 #include <usbrdma/io/detail/net/interfaces.hpp>
 #include <usbrdma/verbs/detail/handle.hpp>
-
-namespace usbrdma::inline USBRDMA_ABI::verbs {
-
-/// A port's address, in network byte order. On RoCE it is an IPv6 or an IPv4-mapped address.
-using gid = std::array<std::uint8_t, 16>;
-
-}  // namespace usbrdma::inline USBRDMA_ABI::verbs
+#include <usbrdma/verbs/gid.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 

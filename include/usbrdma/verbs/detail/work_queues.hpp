@@ -7,77 +7,10 @@
 #include <optional>
 #include <vector>
 
-#include <usbrdma/core/detail/waiter.hpp>
 #include <usbrdma/verbs/detail/driver.hpp>
+#include <usbrdma/verbs/detail/pending_work.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
-
-class work_queues;
-
-enum class verb : std::uint8_t { send, recv, write, read };
-
-inline const char* name_of(verb what) {
-  constexpr std::array names{"send", "recv", "write", "read"};
-  return names.at(static_cast<std::size_t>(what));
-}
-
-struct work_request {
-  std::shared_ptr<work_queues> queues;
-  verb what = verb::send;
-  bytes memory;
-  std::size_t element_size = 1;
-  std::uint64_t remote_address = 0;
-  std::uint64_t remote_key = 0;
-  /// The elements that the remote memory holds.
-  std::size_t remote_count = 0;
-};
-
-/// One operation, from its await until the device has let go of its memory.
-class pending_work : public waiter, public list_node<pending_work> {
- public:
-  using request = work_request;
-
-  explicit pending_work(work_request what) : request_(std::move(what)) {}
-
- protected:
-  ~pending_work() = default;
-
-  /// The count of elements moved.
-  std::size_t outcome() const {
-    if (skipped()) throw cancellation(name_of(request_.what));
-    if (failure_) throw error(*failure_);
-    if (moved_ % request_.element_size == 0) return moved_ / request_.element_size;
-    throw error(errc::type_mismatch, concat("recv: a message of ", moved_, " bytes is not made of ",
-                                            request_.element_size, "-byte elements"));
-  }
-
- private:
-  friend work_queues;
-
-  void start() final;
-  void on_cancel() noexcept final;
-
-  bool unfinished() const noexcept { return list_node<pending_work>::linked(); }
-
-  bool fills_memory() const noexcept {
-    return request_.what == verb::recv || request_.what == verb::read;
-  }
-
-  work_request request_;
-  pinned_buffer* stage_ = nullptr;
-  std::unique_ptr<registration> own_keys_;
-  ibv_sge sge_{};
-  std::size_t moved_ = 0;
-  std::optional<error> failure_;
-};
-
-template <class Result>
-class work_awaiter final : public pending_work {
- public:
-  using pending_work::pending_work;
-
-  Result await_resume() const { return static_cast<Result>(outcome()); }
-};
 
 class work_queues final : public verbs_driver {
  public:
@@ -210,7 +143,8 @@ class work_queues final : public verbs_driver {
     }
     const bool suits = keys != nullptr && (keys->writable || !work.fills_memory());
     if (suits && keys->is_ready()) {
-      work.sge_ = sge_of(memory, keys->local_key);
+      work.posted_ = memory;
+      work.local_key_ = keys->local_key;
       return true;
     }
     if (suits && large) return false;
@@ -222,7 +156,8 @@ class work_queues final : public verbs_driver {
     }
     const bytes stage = work.stage_->memory().first(memory.size());
     if (!work.fills_memory()) std::memcpy(stage.data(), memory.data(), memory.size());
-    work.sge_ = sge_of(stage, work.stage_->local_key());
+    work.posted_ = stage;
+    work.local_key_ = work.stage_->local_key();
     return true;
   }
 
@@ -238,14 +173,15 @@ class work_queues final : public verbs_driver {
 
   int post(pending_work& work, std::uint64_t id) noexcept {
     const work_request& request = work.request_;
+    ibv_sge sge = sge_of(work.posted_, work.local_key_);
     if (request.what == verb::recv) {
-      ibv_recv_wr posted = receive_request(id, work.sge_);
+      ibv_recv_wr posted = receive_request(id, sge);
       return connection().post(std::span(&posted, 1));
     }
     const ibv_wr_opcode opcode = request.what == verb::send    ? IBV_WR_SEND
                                  : request.what == verb::write ? IBV_WR_RDMA_WRITE
                                                                : IBV_WR_RDMA_READ;
-    ibv_send_wr posted = send_request(opcode, id, work.sge_, request.remote_address,
+    ibv_send_wr posted = send_request(opcode, id, sge, request.remote_address,
                                       static_cast<std::uint32_t>(request.remote_key));
     return connection().post(std::span(&posted, 1));
   }
@@ -307,8 +243,9 @@ class work_queues final : public verbs_driver {
 
   void succeed(pending_work& work, const ibv_wc& entry) noexcept {
     const work_request& request = work.request_;
-    work.moved_ = work.sge_.length;
-    if (request.what == verb::recv) work.moved_ = std::min(entry.byte_len, work.sge_.length);
+    work.moved_ = work.posted_.size();
+    if (request.what == verb::recv)
+      work.moved_ = std::min<std::size_t>(entry.byte_len, work.moved_);
     if (work.stage_ != nullptr && work.fills_memory()) {
       std::memcpy(request.memory.data(), work.stage_->memory().data(), work.moved_);
     }
@@ -354,8 +291,5 @@ class work_queues final : public verbs_driver {
   std::vector<pinned_buffer*> spare_stages_;
   std::optional<error> failure_;
 };
-
-inline void pending_work::start() { request_.queues->submit(*this); }
-inline void pending_work::on_cancel() noexcept { request_.queues->cancel(*this); }
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

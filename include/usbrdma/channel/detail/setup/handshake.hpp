@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include <usbrdma/channel/options.hpp>
+#include <usbrdma/channel/detail/settings.hpp>
 #include <usbrdma/lanes/record_socket.hpp>
 #include <usbrdma/protocol/wire.hpp>
 

@@ -1,0 +1,52 @@
+#pragma once
+
+// The bodies for channel/channel.hpp.
+
+#include <usbrdma/channel/detail/connection.hpp>
+
+namespace usbrdma::inline USBRDMA_ABI {
+
+task<> channel::close() { return close_or_reset(state().shared_from_this()); }
+void channel::reset() noexcept { state().reset(); }
+const std::string& channel::peer_id() const noexcept { return state().peer_id(); }
+bool channel::peer_has_left() const noexcept { return state().peer_has_left(); }
+
+std::vector<lane_info> channel::lanes() const {
+  return state().lanes().describe(state().protocol().sessions());
+}
+
+detail::memory_registry& channel::registry() const noexcept { return *state().loop().memory(); }
+
+std::shared_ptr<detail::grant_state> channel::expose_bytes(detail::memory_block* block,
+                                                           detail::const_bytes memory,
+                                                           access rights, bool is_const) const {
+  if (block == nullptr && !memory.empty()) {
+    throw error(errc::invalid_argument,
+                "expose: the memory is in no region of this context. Use context::allocate or "
+                "context::adopt");
+  }
+  if (is_const && detail::allows(rights, access::write)) {
+    throw error(errc::invalid_argument, "expose: const memory can only have access::read");
+  }
+  return std::make_shared<detail::grant_state>(state(), block, detail::unconst(memory), rights);
+}
+
+task<> channel::close_or_reset(std::shared_ptr<detail::connection> closing) {
+  const result<> outcome = co_await attempt(plain(bare(*closing, kind::close)));
+  closing->reset();
+  outcome.value();
+}
+
+channel detail::in_space(const channel& original, std::uint32_t space) {
+  return internal::make<channel>(internal::state(original), space);
+}
+
+channel detail::unowned_in_space(const channel& original, std::uint32_t space) {
+  return internal::make<channel>(internal::state(original)->shared_from_this(), space);
+}
+
+void detail::close_space(const channel& any_owner, std::uint32_t space) {
+  internal::state(any_owner)->protocol().close_space(space);
+}
+
+}  // namespace usbrdma::inline USBRDMA_ABI

@@ -1,0 +1,61 @@
+#pragma once
+
+// The state behind a `grant`.
+
+#include <usbrdma/channel/detail/connection.hpp>
+#include <usbrdma/channel/detail/operations.hpp>
+#include <usbrdma/core/result.hpp>
+
+namespace usbrdma::inline USBRDMA_ABI::detail {
+
+/// Ties a grant to its region and its channel. Any of the three may be destroyed first.
+class grant_state final : block_user {
+ public:
+  grant_state(connection& channel, memory_block* block, bytes memory, access rights)
+      : channel_(channel.weak_from_this()),
+        block_(block),
+        access_(sync_for_cpu(*channel.loop().memory(), memory, allows(rights, access::write))),
+        id_(channel.protocol().expose(memory, rights)) {
+    if (block != nullptr) block->users.push_back(*this);
+  }
+
+  ~grant_state() { evict(); }
+
+  std::uint64_t id() const noexcept { return id_; }
+
+  static task<> revoke(std::shared_ptr<grant_state> self) {
+    const std::shared_ptr<connection> channel = self ? self->channel_.lock() : nullptr;
+    if (!channel) co_return;
+    const channel_request step{channel.get(),
+                               {.what = request_params::kind::revoke,
+                                .type = {},
+                                .buffer = {},
+                                .key = {},
+                                .grant = self->id_}};
+    const result<> outcome = co_await attempt(operation<channel_awaiter>(step));
+    // The revoke fails only if the task was cancelled beforehand. The grant must end even then.
+    if (outcome) self->channel_.reset();
+    self->evict();
+  }
+
+ private:
+  void evict() noexcept override {
+    if (linked()) block_->users.erase(*this);
+    if (const std::shared_ptr<connection> channel = std::exchange(channel_, {}).lock())
+      channel->protocol().evict(id_);
+    access_.reset();
+  }
+
+  std::weak_ptr<connection> channel_;
+  memory_block* block_;
+  cpu_access access_;
+  std::uint64_t id_;
+};
+
+std::uint64_t id_of(const grant_state& exposed) noexcept { return exposed.id(); }
+
+task<> revoke(std::shared_ptr<grant_state> exposed) {
+  return grant_state::revoke(std::move(exposed));
+}
+
+}  // namespace usbrdma::inline USBRDMA_ABI::detail

@@ -1,0 +1,36 @@
+#pragma once
+
+// The bodies for channel/listener.hpp.
+
+#include <usbrdma/channel/detail/setup/channel_acceptor.hpp>
+#include <usbrdma/channel/detail/setup/open_channel.hpp>
+
+namespace usbrdma::inline USBRDMA_ABI {
+
+task<channel> listener::accept() {
+  return detail::channel_acceptor::accept(state().shared_from_this());
+}
+
+std::vector<std::string> listener::addresses() const {
+  std::vector<std::string> texts;
+  for (const detail::socket_address& address : state().addresses()) texts.push_back(address.text());
+  return texts;
+}
+
+void listener::close() noexcept {
+  if (state_) state_->close();
+  accepting_.reset();
+}
+
+listener listen(context& ctx, std::span<const std::string> addresses,
+                const channel_options& options) {
+  std::vector<detail::host_and_port> names;
+  for (const std::string& address : detail::split_addresses(addresses)) {
+    names.push_back(detail::parse_address(address));
+  }
+  const auto state = std::make_shared<detail::channel_acceptor>(detail::loop_of(ctx),
+                                                                detail::channel_settings(options));
+  return detail::internal::make<listener>(state, state->start(std::move(names)));
+}
+
+}  // namespace usbrdma::inline USBRDMA_ABI

@@ -1,0 +1,102 @@
+#pragma once
+
+// The bodies for io/context.hpp.
+
+#include <limits>
+
+#include <usbrdma/io/detail/loop/epoll_backend.hpp>
+#include <usbrdma/io/detail/loop/uring_backend.hpp>
+
+namespace usbrdma::inline USBRDMA_ABI {
+namespace detail {
+
+inline io_backend backend_from_environment() {
+  const std::optional<std::string_view> name = variable("USBRDMA_BACKEND");
+  if (!name) return io_backend::automatic;
+  if (*name == "io_uring") return io_backend::io_uring;
+  if (*name == "epoll") return io_backend::epoll;
+  throw error(errc::invalid_argument,
+              concat("USBRDMA_BACKEND is ", quote(*name), ": use io_uring or epoll"));
+}
+
+/// Opens the backend that `choice` asks for, and sets `choice` to what it is.
+inline std::unique_ptr<backend> open_backend(const context_options& options, io_backend& choice) {
+  logger::instance().read_environment();
+  if (options.ring_entries == 0 || options.spin.count() < 0) {
+    throw error(errc::invalid_argument,
+                "context_options: ring_entries must be positive, and spin must not be negative");
+  }
+  if (choice == io_backend::automatic) choice = backend_from_environment();
+  if (choice != io_backend::epoll) {
+    try {
+      auto ring = std::make_unique<uring_backend>(options.ring_entries);
+      choice = io_backend::io_uring;
+      return ring;
+    } catch (const error& refusal) {
+      if (choice == io_backend::io_uring) throw;
+      announce("using epoll, because io_uring is not available (", refusal.what(), ")");
+    }
+  }
+  choice = io_backend::epoll;
+  return std::make_unique<epoll_backend>();
+}
+
+inline fiber await_root(task<> work, bool& done, std::exception_ptr& failure) {
+  try {
+    co_await std::move(work);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  done = true;
+}
+
+}  // namespace detail
+
+context::context(const context_options& options)
+    : backend_(options.backend),
+      state_(detail::open_backend(options, backend_), detail::saturate(options.spin)) {
+  if (options.node) place_.emplace(*options.node);
+}
+
+context::~context() = default;
+
+void context::run_to_end(task<> work) {
+  if (state_.running()) {
+    throw error(errc::invalid_argument, "context::run was called inside a task: use co_await");
+  }
+  std::optional<detail::scoped_numa_affinity> affinity;
+  if (place_) affinity.emplace(*place_);
+  bool done = false;
+  std::exception_ptr failure;
+  detail::cancel_source stop;
+  state_.run([&] { detail::await_root(std::move(work), done, failure).start({&state_, &stop}); },
+             [&] { return done; });
+  if (failure) std::rethrow_exception(failure);
+}
+
+context::block context::allocate_block(std::size_t count, std::size_t element_size, bool writable,
+                                       const std::optional<detail::numa_place>& place) {
+  if (count > std::numeric_limits<std::size_t>::max() / element_size) {
+    throw detail::system_failure(ENOMEM, detail::concat("cannot allocate ", count, " elements"));
+  }
+  detail::mapping pages = detail::mapping::anonymous(count * element_size);
+  if (place) place->prefer_for(pages.pages());
+  const detail::bytes memory = pages.pages().first(count * element_size);
+  return std::make_unique<detail::memory_block>(state_.memory(), memory, writable,
+                                                std::move(pages));
+}
+
+context::block context::adopt_block(detail::const_bytes memory, bool writable) {
+  return std::make_unique<detail::memory_block>(
+      state_.memory(), memory, writable, detail::mapping(), state_.memory()->dma_buf_at(memory));
+}
+
+context::block context::import_block(int descriptor, std::size_t element_size, bool writable) {
+  auto buffer = std::make_shared<const detail::dma_buf>(descriptor, writable);
+  const detail::bytes all = buffer->memory();
+  return std::make_unique<detail::memory_block>(state_.memory(),
+                                                all.first(all.size() / element_size * element_size),
+                                                writable, detail::mapping(), std::move(buffer));
+}
+
+}  // namespace usbrdma::inline USBRDMA_ABI

@@ -1,0 +1,103 @@
+#pragma once
+
+// The bodies for io/socket.hpp.
+
+#include <usbrdma/io/detail/net/deferred_listen.hpp>
+#include <usbrdma/io/detail/net/tcp.hpp>
+
+namespace usbrdma::inline USBRDMA_ABI {
+
+socket::socket(detail::shared_socket connected) noexcept : state_(std::move(connected)) {
+  state_->inherit_on_fork();  // A program may pass it on by `native_handle`.
+}
+
+task<socket> socket::connect(context& ctx, std::string_view address) {
+  return dial(detail::loop_of(ctx), std::string(address));
+}
+
+task<socket> socket::dial(detail::event_loop& loop, std::string address) {
+  const std::vector<detail::socket_address> found = co_await detail::resolve(address);
+  for (std::size_t i = 0;; ++i) {
+    try {
+      detail::descriptor opened = detail::open_socket(found[i].family());
+      detail::shared_socket done =
+          co_await detail::connect_socket(loop, std::move(opened), found[i]);
+      co_return socket(std::move(done));
+    } catch (const error& failure) {
+      if (failure.code() == errc::cancelled || i + 1 == found.size()) throw;
+    }
+  }
+}
+
+task<std::size_t> socket::recv_some_bytes(detail::bytes buffer) {
+  return detail::receive_some(state(), buffer);
+}
+
+task<> socket::recv_bytes(detail::bytes buffer) { return detail::receive_all(state(), buffer); }
+task<> socket::send_bytes(detail::const_bytes data) { return detail::send_all(state(), data); }
+
+void socket::shutdown_send() {
+  if (::shutdown(native_handle(), SHUT_WR) == 0) return;
+  throw detail::system_failure(errno == ENOTCONN ? ECONNRESET : errno, "shutdown");
+}
+
+void socket::close() noexcept {
+  if (state_) state_->release();
+}
+
+void socket::reset() noexcept {
+  if (state_) detail::reset_socket(state_->release());
+}
+
+std::string socket::local_address() const {
+  return detail::local_address_of(native_handle()).text();
+}
+
+std::string socket::remote_address() const {
+  return detail::remote_address_of(native_handle()).text();
+}
+
+int socket::native_handle() const { return state()->get("socket"); }
+
+struct acceptor::state {
+  explicit state(context& ctx) : loop(&detail::loop_of(ctx)) {}
+
+  const detail::shared_socket& socket() const {
+    if (!listening) throw error(errc::closed, "acceptor: the socket is closed");
+    return listening;
+  }
+
+  detail::event_loop* loop;
+  std::shared_ptr<detail::deferred_listen> resolving;
+  detail::shared_socket listening;
+};
+
+acceptor::acceptor(context& ctx, std::string_view address) : state_(std::make_shared<state>(ctx)) {
+  state_->resolving = detail::deferred_listen::start(
+      *state_->loop, {detail::parse_address(address)},
+      [own = state_.get()](const std::vector<detail::socket_address>& found) {
+        own->listening =
+            std::make_shared<detail::pollable>(*own->loop, detail::listen_at(found[0]));
+        own->listening->inherit_on_fork();
+      });
+}
+
+std::string acceptor::address() const {
+  const state& own = *checked_state();
+  if (own.resolving) own.resolving->finish();
+  return detail::local_address_of(own.socket()->get("acceptor")).text();
+}
+
+void acceptor::close() noexcept {
+  if (!state_) return;
+  if (state_->resolving) std::exchange(state_->resolving, {})->abandon();
+  if (state_->listening) state_->listening->release();
+}
+
+task<socket> acceptor::next(std::shared_ptr<state> own) {
+  if (own->resolving) co_await detail::deferred_listen::await_finish(own->resolving);
+  detail::shared_socket accepted = co_await detail::accept_socket(own->socket());
+  co_return detail::internal::make<socket>(std::move(accepted));
+}
+
+}  // namespace usbrdma::inline USBRDMA_ABI

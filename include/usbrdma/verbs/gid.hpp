@@ -1,0 +1,15 @@
+#pragma once
+
+// `verbs::gid`: the address of an RDMA port.
+
+#include <array>
+#include <cstdint>
+
+#include <usbrdma/version.hpp>
+
+namespace usbrdma::inline USBRDMA_ABI::verbs {
+
+/// A port's address, in network byte order. On RoCE it is an IPv6 or an IPv4-mapped address.
+using gid = std::array<std::uint8_t, 16>;
+
+}  // namespace usbrdma::inline USBRDMA_ABI::verbs
