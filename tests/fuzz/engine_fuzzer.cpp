@@ -81,7 +81,7 @@ class script {
     for (const auto& each : peer_.protocol.sessions().all()) {
       if (&peer_.ports[each->id() - 1] != &over) continue;
       over.acknowledged =
-          std::min(over.acknowledged + 1 + input_.byte(), each->unacknowledged().next());
+          std::min(over.acknowledged + 1 + input_.byte(), each->window().packets().next());
     }
     peer_.send_packet(over, {.kind = packet_kind::ack, .ack = over.acknowledged});
   }

@@ -47,7 +47,7 @@ struct victim {
 
   void acknowledge_all() {
     packet({.kind = packet_kind::ack,
-            .ack = lane.acknowledged = first_session().unacknowledged().next()});
+            .ack = lane.acknowledged = first_session().window().packets().next()});
   }
 
   lane_session& first_session() const { return *peer.protocol.sessions().find(1); }
@@ -227,13 +227,13 @@ TEST_CASE("a frame or an answer that is out of turn is refused") {
 
 TEST_CASE("a write outside its grant is denied, touches nothing, and leaves the channel open") {
   victim side;
-  const std::uint64_t before = side.first_session().unacknowledged().next();
+  const std::uint64_t before = side.first_session().window().packets().next();
   for (const std::uint64_t address : {side.address() - 1, side.address() + 1, UINT64_MAX - 31})
     side.packet({.kind = packet_kind::write, .size = 64, .id = 1, .offset = address});
   side.packet({.kind = packet_kind::write, .size = 64, .id = 2, .offset = side.address()});
   CHECK(std::ranges::count(side.memory, std::byte{0}) == side.memory.size());
   REQUIRE((side.peer.protocol.status() == engine::state::open));
-  fifo<packet>& sent = side.first_session().unacknowledged();
+  const fifo<packet>& sent = side.first_session().window().packets();
   REQUIRE(sent.next() == before + 4);
   for (std::uint64_t number = before; number != sent.next(); ++number)
     CHECK((sent[number].header.kind == packet_kind::denied));

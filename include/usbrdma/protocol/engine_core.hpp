@@ -8,8 +8,7 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 
 /// The lower half of the engine, on which messages and one-sided operations are built.
 struct engine_core {
-  engine_core(session_events& traffic, session_set_events& events, const time_point& time)
-      : now(time), sessions(traffic, events, time) {}
+  engine_core(session_events& events, const time_point& time) : now(time), sessions(events, time) {}
 
   const time_point& now;
   request_table requests;

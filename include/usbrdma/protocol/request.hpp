@@ -25,6 +25,8 @@ struct match_key {
 struct request_params {
   enum class kind : std::uint8_t { send, recv, probe, write, read, flush, revoke, close };
 
+  bool is_receive() const noexcept { return what == kind::recv || what == kind::probe; }
+
   kind what = kind::send;
   priority urgency = priority::normal;
   std::uint32_t element_size = 1;

@@ -91,13 +91,14 @@ class lane_table {
   }
 
   static void add_session_stats(lane_info& info, const lane_session& session) noexcept {
-    const rate_estimator& busier = session.inbound.delivered() > session.outbound.delivered()
-                                       ? session.inbound
-                                       : session.outbound;
+    const lane_metrics& metrics = session.metrics();
+    const rate_estimator& busier = metrics.inbound.delivered() > metrics.outbound.delivered()
+                                       ? metrics.inbound
+                                       : metrics.outbound;
     if (busier.delivered() > 0) info.rate = busier.rate();
-    info.round_trip = session.latency.value();
-    info.bytes_sent += session.bytes_sent;
-    info.bytes_received += session.bytes_received;
+    info.round_trip = metrics.latency.value();
+    info.bytes_sent += metrics.bytes_sent;
+    info.bytes_received += metrics.bytes_received;
   }
 
   static lane_info describe(const lane_record& record, const session_set& sessions) {

@@ -28,6 +28,7 @@ class fifo {
   std::uint64_t next() const noexcept { return next_; }
 
   T& operator[](std::uint64_t number) noexcept { return items_[number & mask_]; }
+  const T& operator[](std::uint64_t number) const noexcept { return items_[number & mask_]; }
   T& front() noexcept { return (*this)[first_]; }
   T& back() noexcept { return (*this)[next_ - 1]; }
 

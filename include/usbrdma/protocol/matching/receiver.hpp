@@ -294,7 +294,7 @@ class receiver : immovable {
     const bytes target = recv.buffer.first(message.size);
     key_set keys;
     for (const auto& each : core_->sessions.all()) {
-      if (!takes_data(*each) || each->traits().max_direct == 0) continue;
+      if (!each->takes_data() || each->traits().max_direct == 0) continue;
       const registration* entry = each->carrier().registration_for(target, region_use::peer_writes);
       if (entry != nullptr) keys.add({each->id(), entry->remote_key});
     }

@@ -11,20 +11,6 @@
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
-class session_set_events {
- public:
-  /// The first packet from the peer's engine has arrived on `which`.
-  virtual void on_session_up(lane_session& which) = 0;
-  virtual void on_session_down(lane_session& which, const lane_failure& why) noexcept = 0;
-
-  /// Both ends are fenced, and the peer received `count` of the session's packets. The rest can be
-  /// replayed on other sessions.
-  virtual void on_session_settled(lane_session& which, std::uint64_t count) = 0;
-
- protected:
-  ~session_set_events() = default;
-};
-
 /// The sessions of one channel: which are alive, and the exchange that retires a failed one.
 ///
 /// A session that fails is fenced at this end. Its count of received packets is then sent on every
@@ -33,10 +19,7 @@ class session_set_events {
 /// twice.
 class session_set : immovable {
  public:
-  static constexpr duration tick_period = std::chrono::milliseconds(5);
-
-  session_set(session_events& traffic, session_set_events& events, const time_point& now)
-      : traffic_(&traffic), events_(&events), now_(&now) {}
+  session_set(session_events& events, const time_point& now) : events_(&events), now_(&now) {}
 
   /// In no particular order, the closed ones included.
   const std::vector<std::unique_ptr<lane_session>>& all() const noexcept { return sessions_; }
@@ -63,8 +46,8 @@ class session_set : immovable {
   /// Null if the peer has already reported this id as fenced.
   lane_session* attach(std::uint32_t id, std::unique_ptr<lane>& carrier) {
     if (!release(id)) return nullptr;
-    for (const auto& each : sessions_) each->failover.must_send_count = true;
-    sessions_.push_back(std::make_unique<lane_session>(id, std::move(carrier), *traffic_, *now_));
+    for (const auto& each : sessions_) each->failover().report_again();
+    sessions_.push_back(std::make_unique<lane_session>(id, std::move(carrier), *events_, *now_));
     unproven_.push_back(id);
     sessions_.back()->ping();
     return sessions_.back().get();
@@ -75,7 +58,7 @@ class session_set : immovable {
     which.fence();
     ++closed_;
     events_->on_session_down(which, why);
-    traffic_->wake();
+    events_->wake();
   }
 
   void fail_all(std::string_view reason) noexcept {
@@ -91,7 +74,7 @@ class session_set : immovable {
   /// Holds back all traffic until the peer has fenced `which` too, so that nothing sent from now on
   /// can be overwritten by what is still on its way there.
   void make_barrier(lane_session& which) noexcept {
-    if (!which.failover.settled && !std::exchange(which.failover.is_barrier, true)) ++barriers_;
+    if (which.failover().make_barrier()) ++barriers_;
   }
 
   bool has_barrier() const noexcept { return barriers_ > 0; }
@@ -114,18 +97,12 @@ class session_set : immovable {
       // count already.
       release(report.id);
       if (report.has(packet_flag::wants_yours))
-        over.queue(fenced_packet(report.id, 0, true, false));
+        over.queue(count_exchange::report(report.id, 0, true, false));
       return;
     }
     fail(*which, {"the peer gave it up"});
-    if (!which->failover.peer_count) {
-      const bool possible =
-          report.offset >= which->acknowledged() && report.offset <= which->unacknowledged().next();
-      expect(possible, "count of a fenced lane");
-      which->failover.peer_count = report.offset;
-    }
-    which->failover.peer_has_ours |= report.has(packet_flag::has_yours);
-    which->failover.must_send_count |= report.has(packet_flag::wants_yours);
+    const fifo<packet>& sent = which->window().packets();
+    which->failover().on_report(report, sent.first(), sent.next());
   }
 
   /// Reports the sessions that have come up, and advances the failover of fenced ones. Sessions are
@@ -136,9 +113,8 @@ class session_set : immovable {
     for (const auto& each : sessions_) {
       if (each->status() == lane_session::state::fenced) finish_failover(*each);
     }
-    closed_ -= std::erase_if(sessions_, [](const auto& each) {
-      return each->failover.settled && each->failover.peer_has_ours;
-    });
+    closed_ -=
+        std::erase_if(sessions_, [](const auto& each) { return each->failover().is_finished(); });
   }
 
   /// Destroys the fenced sessions of a channel that has ended, without telling the peer.
@@ -151,14 +127,13 @@ class session_set : immovable {
   /// Asks for the acknowledgements that the peer would otherwise delay.
   void prompt() {
     for (const auto& each : sessions_) {
-      if (each->is_open() && each->awaits_lazily()) each->ping();
+      if (each->is_open() && each->window().awaits_lazily()) each->ping();
     }
   }
 
   bool any_waiting() const noexcept {
-    return std::any_of(sessions_.begin(), sessions_.end(), [](const auto& each) {
-      return each->is_open() && (each->awaits_answer() || each->awaits_lazily());
-    });
+    return std::any_of(sessions_.begin(), sessions_.end(),
+                       [](const auto& each) { return each->is_open() && each->waits(); });
   }
 
   /// Fails a session that stays silent for tick after tick in which the peer's engine answers on
@@ -168,38 +143,29 @@ class session_set : immovable {
     bool any_silent = false;
     for (const auto& each : sessions_) {
       answered |= each->take_answered();
-      each->failover.silent = each->is_open() && each->take_silence() >= tick_period * 4 / 5;
-      any_silent |= each->failover.silent;
+      any_silent |= each->is_open() && each->silence().was_silent(each->waits(), *now_);
     }
     for (const auto& each : sessions_) {
       if (!each->is_open()) continue;
-      unsigned& silent_ticks = each->failover.silent_ticks;
-      if (!each->failover.silent) silent_ticks = 0;
-      if (each->failover.silent && each->awaits_answer() && answered) ++silent_ticks;
-      if (silent_ticks * tick_period >= silence_limit(*each)) {
+      each->silence().end_tick(each->awaits_answer() && answered);
+      if (each->silence().ticks() * tick_period >= silence_limit(*each)) {
         fail(*each, {"it fell silent while another lane answered"});
       } else if (!each->awaits_answer() &&
                  (any_silent || *now_ - each->last_heard() >= heartbeat / 2)) {
         each->ping();
-      } else if (each->take_partial_progress()) {
-        each->owe_ack();
+      } else {
+        each->acknowledge_progress();
       }
     }
   }
 
  private:
   static duration silence_limit(const lane_session& which) noexcept {
-    const double backlog = which.outbound.seconds_for(which.outbound.in_flight()) +
-                           which.inbound.seconds_for(which.inbound.in_flight());
+    const lane_metrics& metrics = which.metrics();
+    const double backlog =
+        metrics.outbound.seconds_in_flight() + metrics.inbound.seconds_in_flight();
     const std::chrono::duration<double> allowance(std::min(backlog, 1.0));
-    return which.traits().silence_limit + (4 * which.latency.value()) + saturate(allowance);
-  }
-
-  static packet_header fenced_packet(std::uint64_t id, std::uint64_t count, bool has, bool wants) {
-    const auto flags =
-        static_cast<std::uint8_t>(packet_flag::prompt | (has ? packet_flag::has_yours : 0) |
-                                  (wants ? packet_flag::wants_yours : 0));
-    return {.kind = packet_kind::fenced, .flags = flags, .id = id, .offset = count};
+    return which.traits().silence_limit + (4 * metrics.latency.value()) + saturate(allowance);
   }
 
   void announce_proven() {
@@ -212,21 +178,17 @@ class session_set : immovable {
   }
 
   void finish_failover(lane_session& dead) {
-    auto& progress = dead.failover;
-    if (progress.peer_count && !std::exchange(progress.settled, true)) {
-      if (std::exchange(progress.is_barrier, false)) --barriers_;
-      events_->on_session_settled(dead, *progress.peer_count);
+    if (const std::optional<std::uint64_t> count = dead.failover().settle()) {
+      if (dead.failover().is_barrier()) --barriers_;
+      events_->on_session_settled(dead, *count);
     }
-    if (!std::exchange(progress.must_send_count, false)) return;
-    const bool wants = !progress.settled || !progress.peer_has_ours;
+    const auto report = dead.failover().take_report(dead.id(), dead.arrived());
     for (const auto& each : sessions_) {
-      if (each->is_open())
-        each->queue(fenced_packet(dead.id(), dead.arrived(), progress.settled, wants));
+      if (report && each->is_open()) each->queue(*report);
     }
   }
 
-  session_events* traffic_;
-  session_set_events* events_;
+  session_events* events_;
   const time_point* now_;
   std::vector<std::unique_ptr<lane_session>> sessions_;
   std::vector<std::uint32_t> joining_;

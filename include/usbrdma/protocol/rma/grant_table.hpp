@@ -109,7 +109,6 @@ class grant_table : immovable {
 
   void on_read(lane_session& over, const packet_header& read) const {
     const bytes memory = memory_for(read, access::read);
-    over.bytes_sent += memory.size();
     over.queue({.kind = packet_kind::reply,
                 .flags = static_cast<std::uint8_t>(packet_flag::prompt |
                                                    (memory.empty() ? packet_flag::refused : 0)),

@@ -45,9 +45,9 @@ class initiator final : transfer_owner, immovable {
   void cancel(request& origin) {
     auto& work = static_cast<rma_op&>(*origin.rma_transfer);
     // A write whose fragments have all been sent is left to finish.
-    if (work.what == transfer::kind::read || work.unsent > 0) core_->stripes.halt(work);
+    if (work.is_read() || work.unsent > 0) core_->stripes.halt(work);
     if (work.in_flight == 0) return on_drained(work);
-    if (work.what == transfer::kind::read && work.on_devices == 0) return give_up(work);
+    if (work.is_read() && work.on_devices == 0) return give_up(work);
     cancelling_.add(work, core_->now);
   }
 

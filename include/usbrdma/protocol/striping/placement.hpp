@@ -10,10 +10,6 @@
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
-inline bool takes_data(const lane_session& which) noexcept {
-  return which.carries && which.status() == lane_session::state::up;
-}
-
 /// The session on which a segment of `size` bytes would arrive first. The stream stays with
 /// `preferred` unless another is clearly better, since a lane that is in use is also being polled,
 /// and its acknowledgements are piggybacked on its data.
@@ -22,13 +18,13 @@ inline lane_session* session_for_segment(const session_set& sessions, std::size_
   lane_session* best = nullptr;
   double best_cost = std::numeric_limits<double>::infinity();
   for (const auto& each : sessions.all()) {
-    if (!takes_data(*each)) continue;
+    if (!each->takes_data()) continue;
     if (sessions.all().size() == 1) return each.get();
-    const rate_estimator& estimator = each->outbound;
+    const lane_metrics& metrics = each->metrics();
     const double queued =
-        std::max(estimator.seconds_for(estimator.in_flight()), to_seconds(each->busy_until - now));
-    double cost = queued + estimator.seconds_for(size) + (each->latency.seconds() / 2);
-    cost += each->failover.silent_ticks * to_seconds(session_set::tick_period);
+        std::max(metrics.outbound.seconds_in_flight(), to_seconds(metrics.busy_until - now));
+    double cost = queued + metrics.outbound.seconds_for(size) + (metrics.latency.seconds() / 2);
+    cost += each->silence().ticks() * to_seconds(tick_period);
     if (each->id() == preferred) cost *= 0.5;
     if (cost < best_cost) {
       best = each.get();
@@ -59,7 +55,7 @@ class fragment_planner {
     const double finish = common_finish(backlog, quickest);
     choice best;
     for (const auto& each : sessions_->all()) {
-      if (!takes_data(*each) || !has_room(*each)) continue;
+      if (!each->takes_data() || !has_room(*each)) continue;
       if (best.over != nullptr && drain_time(*each) >= drain_time(*best.over)) continue;
       const std::size_t share = estimator(*each).bytes_in(finish - drain_time(*each));
       if (share < smallest_fragment / 2 && each.get() != quickest && !needs_measuring(*each))
@@ -84,12 +80,11 @@ class fragment_planner {
   static constexpr double shortest_fragment = 20e-6;
 
   const rate_estimator& estimator(const lane_session& which) const noexcept {
-    return work_->what == transfer::kind::read ? which.inbound : which.outbound;
+    return work_->is_read() ? which.metrics().inbound : which.metrics().outbound;
   }
 
   double drain_time(const lane_session& which) const noexcept {
-    return estimator(which).seconds_for(estimator(which).in_flight()) +
-           (which.latency.seconds() / 2);
+    return estimator(which).seconds_in_flight() + (which.metrics().latency.seconds() / 2);
   }
 
   /// In how many seconds the backlog would be delivered, if each lane that can help took its share.
@@ -97,7 +92,7 @@ class fragment_planner {
     double earliest = std::numeric_limits<double>::infinity();
     double finish = earliest;
     for (const auto& each : sessions_->all()) {
-      if (!takes_data(*each)) continue;
+      if (!each->takes_data()) continue;
       const double one_fragment =
           drain_time(*each) + estimator(*each).seconds_for(smallest_fragment);
       if (one_fragment < earliest) quickest = each.get();
@@ -108,7 +103,7 @@ class fragment_planner {
       auto load = static_cast<double>(backlog);
       double rate = 0;
       for (const auto& each : sessions_->all()) {
-        if (!takes_data(*each) || drain_time(*each) > finish) continue;
+        if (!each->takes_data() || drain_time(*each) > finish) continue;
         load += drain_time(*each) * estimator(*each).rate();
         rate += estimator(*each).rate();
       }
@@ -121,7 +116,7 @@ class fragment_planner {
   /// lane has delivered.
   std::size_t window(const lane_session& which) const noexcept {
     const std::size_t ample = std::max(cached_queue, estimator(which).bytes_in(1e-3));
-    const std::size_t wanted = estimator(which).bytes_in(which.latency.seconds()) +
+    const std::size_t wanted = estimator(which).bytes_in(which.metrics().latency.seconds()) +
                                std::min(estimator(which).bytes_in(slack_), ample);
     const std::uint64_t growth_limit = first_window + estimator(which).delivered();
     const bool urgent = slack_ < 1e-3;
@@ -135,28 +130,27 @@ class fragment_planner {
   }
 
   bool has_room(const lane_session& which) const noexcept {
-    return !which.blocked() && which.fragment_count < most_fragments &&
+    return !which.blocked() && which.fragment_count() < most_fragments &&
            estimator(which).in_flight() + (full_fragment(which) / 2) <= window(which);
   }
 
   /// A lane that was measured as slow would never get the work that shows it to be fast again. So
   /// it gets a small fragment now and then, for at most a hundredth of the time.
   bool needs_measuring(const lane_session& which) const noexcept {
-    const double cost = which.latency.seconds() + estimator(which).seconds_for(smallest_fragment);
+    const double cost =
+        which.metrics().latency.seconds() + estimator(which).seconds_for(smallest_fragment);
     return estimator(which).in_flight() == 0 &&
            to_seconds(now_ - estimator(which).last_used()) > std::clamp(100 * cost, 0.05, 5.0);
   }
 
   choice choice_for(lane_session& which) const noexcept {
     const lane_traits& traits = which.traits();
-    const bool able =
-        traits.max_direct > 0 && (work_->what != transfer::kind::read || traits.direct_reads);
+    const bool able = traits.max_direct > 0 && (!work_->is_read() || traits.direct_reads);
     const session_rkey* key =
         able && work_->keys != nullptr ? work_->keys->find(which.id()) : nullptr;
     if (key == nullptr) return {.over = &which};
     const registration* local = which.carrier().registration_for(work_->local, region_use::local);
-    if (local != nullptr && work_->what == transfer::kind::read && !local->writable)
-      local = nullptr;
+    if (local != nullptr && work_->is_read() && !local->writable) local = nullptr;
     return {.over = &which, .local = local, .remote_key = key->key};
   }
 

@@ -41,7 +41,7 @@ class striper : immovable {
   /// fencing.
   void abandon(transfer& work) {
     for (const auto& each : sessions_->all()) {
-      for (const fragment& part : each->fragments) {
+      for (const fragment& part : each->fragments()) {
         if (part.parent != &work) continue;
         const bool is_write = work.what == transfer::kind::write;
         if (part.awaits_device || is_write)
@@ -66,7 +66,7 @@ class striper : immovable {
     if (std::exchange(tried_inline_, true) || sessions_->has_barrier() || !stream_->has_unsent())
       return;
     lane_session* over = sessions_->find(preferred_);
-    if (over == nullptr || !over->traits().cheap_sends || !takes_data(*over)) return;
+    if (over == nullptr || !over->traits().cheap_sends || !over->takes_data()) return;
     if (!over->awaits_answer() && !should_prompt(*over)) send_segment(*over);
   }
 
@@ -91,7 +91,7 @@ class striper : immovable {
   }
 
   void on_denied(lane_session& over, const packet_header& header) {
-    fifo<packet>& sent = over.unacknowledged();
+    const fifo<packet>& sent = over.window().packets();
     const bool known = header.id >= sent.first() && header.id < sent.next();
     expect(known && sent[header.id].header.kind == packet_kind::write, "number of a denied write");
     deny(*sent[header.id].part->parent);
@@ -99,13 +99,12 @@ class striper : immovable {
 
   /// Where the bytes of a reply belong: nowhere, once its read has been halted.
   static bytes destination(lane_session& over, const packet_header& reply) {
-    const fragment& part = answered_by(over, reply);
+    const fragment& part = over.answered_by(reply);
     return part.parent->halted ? bytes() : part.parent->local.subspan(part.offset, part.size);
   }
 
   void on_reply(lane_session& over, const packet_header& reply) {
-    fragment& part = answered_by(over, reply);
-    over.reads.pop();
+    fragment& part = over.answered_by(reply);
     if (reply.has(packet_flag::refused)) deny(*part.parent);
     part.awaits_peer = false;
     advance(over, part);
@@ -115,16 +114,18 @@ class striper : immovable {
   /// go again. A one-sided fragment goes again unless it was answered: that does no harm, and a
   /// denial may have been lost.
   void on_session_settled(lane_session& dead, std::uint64_t count) {
-    for (fifo<packet>& sent = dead.unacknowledged(); !sent.empty();) {
-      const bool arrived = sent.first() < count;
-      const packet entry = sent.pop();
+    const fifo<packet>& sent = dead.window().packets();
+    for (std::uint64_t number = sent.first(); number != sent.next(); ++number) {
+      const bool arrived = number < count;
+      const packet& entry = sent[number];
       if (entry.header.kind == packet_kind::segment) {
         arrived ? stream_->on_acknowledged(entry.header.id) : stream_->replay(entry.header.id);
       } else if (entry.part != nullptr && entry.header.kind != packet_kind::write) {
         entry.part->arrived = arrived;
       }
     }
-    while (fragment* part = dead.fragments.pop_front()) {
+    list<fragment, fragment> stranded = dead.take_fragments();
+    while (fragment* part = stranded.pop_front()) {
       transfer& work = *part->parent;
       if (part->awaits_device) --work.on_devices;
       if (part->arrived || work.halted) {
@@ -145,24 +146,10 @@ class striper : immovable {
   static constexpr double normal_slack = 3e-3;
   static constexpr double urgent_slack = 0.6e-3;
 
-  std::uint64_t& backlog_of(const transfer& work) noexcept { return backlog_[is_read(work)]; }
-  static std::size_t is_read(const transfer& work) noexcept {
-    return work.what == transfer::kind::read ? 1 : 0;
-  }
+  std::uint64_t& backlog_of(const transfer& work) noexcept { return backlog_[work.is_read()]; }
 
   list<transfer, transfer>& queue_of(const transfer& work) noexcept {
-    return queues_[is_read(work)][static_cast<std::size_t>(work.urgency)];
-  }
-
-  static rate_estimator& estimator_of(lane_session& over, const transfer& work) noexcept {
-    return work.what == transfer::kind::read ? over.inbound : over.outbound;
-  }
-
-  static fragment& answered_by(lane_session& over, const packet_header& reply) {
-    expect(!over.reads.empty(), "reply to no read");
-    fragment& part = *over.reads.front();
-    expect(reply.size == (reply.has(packet_flag::refused) ? 0 : part.size), "reply size");
-    return part;
+    return queues_[work.is_read()][static_cast<std::size_t>(work.urgency)];
   }
 
   void send_segments() {
@@ -171,22 +158,19 @@ class striper : immovable {
       lane_session* over = session_for_segment(*sessions_, size, preferred_, *now_);
       if (over == nullptr) return;
       preferred_ = over->id();
-      const std::chrono::duration<double> time(over->outbound.seconds_for(size));
-      over->busy_until =
-          std::max(over->busy_until, *now_) + std::chrono::duration_cast<duration>(time);
+      over->expect_segment(size);
       send_segment(*over);
     }
   }
 
   bool should_prompt(const lane_session& over) const noexcept {
-    return over.should_prompt() || stream_->is_crowded();
+    return over.window().should_prompt() || stream_->is_crowded();
   }
 
   void send_segment(lane_session& over) {
     const std::uint64_t number = stream_->peek();
     const const_bytes frames = stream_->bytes_of(number);
     stream_->mark_handed();
-    over.bytes_sent += frames.size();
     over.queue({.kind = packet_kind::segment,
                 .flags = should_prompt(over) ? packet_flag::prompt : std::uint8_t{0},
                 .size = static_cast<std::uint32_t>(frames.size()),
@@ -248,21 +232,17 @@ class striper : immovable {
     transfer& work = *part.parent;
     lane_session& over = *way.over;
     const bytes local = work.local.subspan(part.offset, part.size);
-    over.begin_waiting();
-    over.fragments.push_back(part);
-    ++over.fragment_count;
-    estimator_of(over, work).on_sent(part.size, *now_);
+    over.begin_fragment(part);
     part.awaits_device = way.local != nullptr;
     part.awaits_peer = !part.awaits_device || work.what == transfer::kind::message;
     if (part.awaits_device) {
       ++work.on_devices;
-      over.post(
-          {.what = is_read(work) != 0 ? direct_transfer::way::read : direct_transfer::way::write,
-           .local = local,
-           .local_key = way.local->local_key,
-           .remote_key = way.remote_key,
-           .remote_address = work.address + part.offset,
-           .cookie = &part});
+      over.post({.what = work.is_read() ? direct_transfer::way::read : direct_transfer::way::write,
+                 .local = local,
+                 .local_key = way.local->local_key,
+                 .remote_key = way.remote_key,
+                 .remote_address = work.address + part.offset,
+                 .cookie = &part});
     }
     if (!part.awaits_peer) return;
 
@@ -271,11 +251,9 @@ class striper : immovable {
                          .size = static_cast<std::uint32_t>(part.size),
                          .id = work.target,
                          .offset = work.address + part.offset};
-    if (work.what == transfer::kind::read) {
+    if (work.is_read()) {
       header.kind = packet_kind::read;
-      over.reads.push(&part);
-      over.queue(header);
-      return;
+      return over.queue_read(header, part);
     }
     if (work.what == transfer::kind::message) {
       header.kind = part.awaits_device ? packet_kind::placed : packet_kind::chunk;
@@ -289,10 +267,7 @@ class striper : immovable {
   void advance(lane_session& over, fragment& part) {
     if (part.awaits_peer || part.awaits_device) return;
     transfer& work = *part.parent;
-    estimator_of(over, work).on_delivered(part.size, *now_);
-    (work.what == transfer::kind::read ? over.bytes_received : over.bytes_sent) += part.size;
-    over.fragments.erase(part);
-    --over.fragment_count;
+    over.end_fragment(part);
     fragments_.recycle(part);
     fragment_ended(work);
   }

@@ -65,6 +65,8 @@ class transfer_owner {
 struct transfer : list_node<transfer> {
   enum class kind : std::uint8_t { message, write, read };
 
+  bool is_read() const noexcept { return what == kind::read; }
+
   transfer_owner* owner = nullptr;
   kind what = kind::message;
   priority urgency = priority::normal;

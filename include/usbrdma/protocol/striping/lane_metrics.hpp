@@ -1,6 +1,6 @@
 #pragma once
 
-// Running estimates of a lane's rate and round trip.
+// What is measured of a lane: its rates, its round trip and its totals.
 
 #include <algorithm>
 #include <chrono>
@@ -43,6 +43,7 @@ class rate_estimator {
   time_point last_used() const noexcept { return last_; }
 
   double seconds_for(std::size_t size) const noexcept { return static_cast<double>(size) / rate_; }
+  double seconds_in_flight() const noexcept { return seconds_for(in_flight_); }
 
   std::size_t bytes_in(double seconds) const noexcept {
     return static_cast<std::size_t>(std::clamp(rate_ * seconds, 0.0, 1e12));
@@ -72,10 +73,21 @@ class rate_estimator {
 /// or busy says nothing about the lane.
 class round_trip {
  public:
-  void observe(duration sample, bool lane_was_empty) noexcept {
+  /// Times packet `number`, which the peer acknowledges at once, unless another is being timed.
+  void on_sent(std::uint64_t number, bool lane_is_empty, time_point now) noexcept {
+    if (awaited_ != 0) return;
+    awaited_ = number + 1;
+    sent_at_ = now;
+    lane_was_empty_ = lane_is_empty;
+  }
+
+  void on_acknowledged(std::uint64_t count, time_point now) noexcept {
+    if (count != awaited_) return;
+    awaited_ = 0;
+    const duration sample = now - sent_at_;
     if (sample < value_) {
       value_ = std::max(sample, shortest);
-    } else if (lane_was_empty) {
+    } else if (lane_was_empty_) {
       value_ += std::min(sample - value_, value_) / 8;
     }
   }
@@ -87,6 +99,19 @@ class round_trip {
   static constexpr duration shortest = std::chrono::nanoseconds(100);
 
   duration value_ = std::chrono::milliseconds(100);
+  std::uint64_t awaited_ = 0;  // The acknowledgement that ends the timing, or zero.
+  time_point sent_at_;
+  bool lane_was_empty_ = false;
+};
+
+/// Only its session changes this.
+struct lane_metrics {
+  rate_estimator outbound;
+  rate_estimator inbound;  // Of the reads that this side asked for.
+  round_trip latency;
+  time_point busy_until;  // When the packets that `outbound` does not measure should have left.
+  std::uint64_t bytes_sent = 0;
+  std::uint64_t bytes_received = 0;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail
