@@ -4,10 +4,12 @@
 
 #include <cstdint>
 #include <memory>
-#include <vector>
 
+#include <usbrdma/channel/channel.hpp>
 #include <usbrdma/core/when.hpp>
-#include <usbrdma/group/detail/collectives/collectives.hpp>
+#include <usbrdma/group/detail/collectives/call.hpp>
+#include <usbrdma/group/topology.hpp>
+#include <usbrdma/io/context.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
 
@@ -15,24 +17,13 @@ class group;
 
 namespace detail {
 
-context& context_of(const group& ranks) noexcept;
-weak_channel weak_peer(const group& ranks, int rank);
+class collectives;
+class communicator;
+struct split_context;
+class weak_channel;
 
-/// The state that a joined group shares with every group that is split from it, on one rank.
-struct split_context {
-  /// A group number that no other split on any rank has. Group N uses the tag spaces 2N and 2N + 1.
-  std::uint32_t propose_number() {
-    constexpr std::uint32_t most = (std::uint32_t{1} << 31) / max_ranks - 1;
-    if (splits == most) {
-      throw error(errc::limit_exceeded, concat("split: at most ", most, " calls"));
-    }
-    return (++splits * max_ranks) + static_cast<std::uint32_t>(rank);
-  }
-
-  context* owner = nullptr;
-  int rank = 0;
-  std::uint32_t splits = 0;
-};
+USBRDMA_DECL context& context_of(const group& ranks) noexcept;
+USBRDMA_DECL weak_channel weak_peer(const group& ranks, int rank);
 
 template <class In, class Out>
 concept input_for = readable_buffer<In> && buffer_of<In, element_of<Out>>;
@@ -66,30 +57,17 @@ class group {
   }
 
   /// Without `close`, ranks that are still in their last collective may see this one as lost.
-  ~group() {
-    if (!state_) return;
-    if (!joined_ || split_context_.use_count() > 1) comm().send_leave_message();
-    comm().leave();
-  }
+  USBRDMA_DECL ~group();
 
-  int rank() const noexcept { return comm().rank(); }
-  int size() const noexcept { return comm().size(); }
-  const usbrdma::topology& topology() const noexcept { return comm().map(); }
+  USBRDMA_DECL int rank() const noexcept;
+  USBRDMA_DECL int size() const noexcept;
+  USBRDMA_DECL const usbrdma::topology& topology() const noexcept;
 
   /// The channel to another rank. Its tags match apart from collectives and from other groups. It
   /// stays the group's: do not close it. The reference is valid until the group is destroyed.
   ///
   /// Throws `errc::no_lane`, with the reason, if no link joins the two ranks.
-  channel& peer(int other) const {
-    const link_info& link = topology().link(rank(), other);
-    if (other == rank()) {
-      throw error(errc::invalid_argument, detail::concat("peer: ", other, " is this rank itself"));
-    }
-    if (comm().left()) comm().require_working();
-    if (std::optional<channel>& found = comm().peers()[other]) return *found;
-    throw error(errc::no_lane, detail::concat(comm().title(rank()), " has no link to ",
-                                              comm().title(other), ": ", link.problem));
-  }
+  USBRDMA_DECL channel& peer(int other) const;
 
   /// Ends when every rank has called it.
   task<> barrier() { return perform({}); }
@@ -158,22 +136,16 @@ class group {
   using shared_state = std::shared_ptr<detail::collectives>;
 
   /// `number` is zero for a joined group.
-  group(std::shared_ptr<detail::split_context> shared, std::uint32_t number, int rank,
-        usbrdma::topology map, detail::shared_channels channels, detail::duration timeout)
-      : split_context_(std::move(shared)), joined_(number == 0) {
-    context& owner = *split_context_->owner;
-    auto ranks = std::make_shared<detail::communicator>(
-        detail::loop_of(owner), rank, std::move(map), std::move(channels), 2 * number);
-    state_ = std::make_shared<detail::collectives>(owner, std::move(ranks), timeout);
-    comm().start();
-  }
+  USBRDMA_DECL group(std::shared_ptr<detail::split_context> shared, std::uint32_t number, int rank,
+                     usbrdma::topology map, detail::per_rank<std::shared_ptr<channel>> channels,
+                     detail::duration timeout);
 
   const shared_state& state() const noexcept {
     detail::ensure(state_ != nullptr, "a group is not used after it has been moved from");
     return state_;
   }
 
-  detail::communicator& comm() const noexcept { return state()->group(); }
+  USBRDMA_DECL detail::communicator& comm() const noexcept;
 
   template <class T, class... Operation>
   static detail::call call_of(detail::collective kind, std::type_identity_t<std::span<const T>> in,
@@ -181,79 +153,19 @@ class group {
     return detail::call::of(kind, in, out, operation...);
   }
 
-  task<> perform(const detail::call& request) {
-    return detail::collectives::perform(state(), request);
-  }
-
-  // Not local to `split`: GCC 12 crashes on a coroutine's local type in a precompiled header.
-  struct choice {
-    std::int32_t color;
-    std::uint32_t number;
-  };
-
-  static task<group> split(shared_state parent, std::shared_ptr<detail::split_context> shared,
-                           int color) {
-    detail::communicator& old = parent->group();
-    const choice own{color, shared->propose_number()};
-    detail::per_rank<choice> choices(old.size());
-    const detail::call request =
-        call_of(detail::collective::split, std::span(&own, 1), std::span<choice>(choices));
-    co_await detail::collectives::perform(parent, request);
-    if (old.left()) throw detail::cancellation("split");
-    // If the group failed at the last moment, the neighbours were told that the split did not end.
-    old.require_working();
-
-    detail::per_rank<int> chosen;
-    detail::shared_channels channels;
-    int rank = 0;
-    for (int other = 0; other < old.size(); ++other) {
-      if (choices[other].color != color) continue;
-      if (other == old.rank()) rank = chosen.ranks();
-      chosen.push_back(other);
-      channels.push_back(old.channels()[other]);
-    }
-    usbrdma::topology map = detail::topology_access::part(old.map(), chosen);
-    detail::topology_access::require_connected(
-        map, detail::concat("split: in the group of color ", color));
-    group child(std::move(shared), choices[chosen[0]].number, rank, std::move(map),
-                std::move(channels), parent->timeout());
-    old.track_split(child.comm().shared_from_this(), std::move(chosen));
-    co_return child;
-  }
-
-  static task<> close(shared_state state, bool joined) {
-    const detail::shared_channels owners = state->group().channels();
-    if (!joined) state->group().send_leave_message();
-    state->group().leave();
-    std::vector<task<>> endings;
-    for (const std::shared_ptr<channel>& peer : owners) {
-      if (peer) endings.push_back(end(*peer, joined));
-    }
-    co_await when_all(std::move(endings));
-  }
-
-  static task<> end(channel& peer, bool joined) {
-    const detail::environment* env = co_await detail::this_environment{};
-    try {
-      if (joined) co_await peer.close();
-      if (!joined) co_await peer.flush();
-    } catch (const error& failure) {
-      if (env->stop->cancelled()) throw;
-      if (failure.code() == errc::timed_out) detail::log(log_level::warn, failure.what());
-    }
-  }
+  USBRDMA_DECL task<> perform(const detail::call& request);
+  USBRDMA_DECL static task<group> split(shared_state parent,
+                                        std::shared_ptr<detail::split_context> shared, int color);
+  USBRDMA_DECL static task<> close(shared_state state, bool joined);
+  USBRDMA_DECL static task<> end(channel& peer, bool joined);
 
   shared_state state_;
   std::shared_ptr<detail::split_context> split_context_;
   bool joined_;
 };
 
-inline context& detail::context_of(const group& ranks) noexcept {
-  return *ranks.split_context_->owner;
-}
-
-inline detail::weak_channel detail::weak_peer(const group& ranks, int rank) {
-  return ranks.comm().weak_peer(rank);
-}
-
 }  // namespace usbrdma::inline USBRDMA_ABI
+
+#ifndef USBRDMA_SEPARATE_COMPILATION
+#include <usbrdma/group/impl/group.ipp>
+#endif

@@ -7,7 +7,11 @@
 #include <cstdint>
 #include <type_traits>
 
-#include <usbrdma/group/detail/heap/state.hpp>
+#include <usbrdma/core/detail/functional.hpp>
+#include <usbrdma/core/detail/signal.hpp>
+#include <usbrdma/core/scope.hpp>
+#include <usbrdma/group/detail/heap/memory.hpp>
+#include <usbrdma/group/group.hpp>
 #include <usbrdma/group/symmetric.hpp>
 
 // GCC 12 warns about every coroutine frame in a header that holds a user's lambda.
@@ -25,6 +29,8 @@ enum class signal_op : std::uint8_t { set, add };
 enum class compare : std::uint8_t { equal, not_equal, less, less_equal, greater, greater_equal };
 
 namespace detail {
+
+class heap_state;
 
 template <class T>
 concept heap_word = std::integral<T> && (sizeof(T) == 4 || sizeof(T) == 8);
@@ -55,8 +61,8 @@ bool holds(T left, compare how, T right) {
 /// with lengths that do not fit, throws `errc::invalid_argument` or `errc::out_of_range`.
 class heap : detail::immovable {
  public:
-  int rank() const noexcept { return state_.ranks().rank(); }
-  int size() const noexcept { return state_.ranks().size(); }
+  USBRDMA_DECL int rank() const noexcept;
+  USBRDMA_DECL int size() const noexcept;
 
   /// Collective: makes an array of `count` elements, whose bytes are zero, on every rank.
   ///
@@ -65,15 +71,14 @@ class heap : detail::immovable {
   template <detail::element T>
     requires(!std::is_const_v<T>)
   task<symmetric<T>> allocate(std::size_t count) {
-    const detail::heap_state::new_array made =
-        co_await state_.allocate(count, sizeof(T), detail::code_of<T>);
+    const detail::heap_array made = co_await allocate_bytes(count, sizeof(T), detail::code_of<T>);
     co_return symmetric<T>(made.number, {reinterpret_cast<T*>(made.local.data()), count});
   }
 
   /// Collective: a `barrier`, after which the whole array that `array` lies in is gone.
   template <class T>
   task<> free(symmetric<T> array) {
-    return state_.free(place_of(array));
+    return free_array(place_of(array));
   }
 
   /// Copies `from` to the start of `to` on `rank`. Completes when `from` may be reused, which can
@@ -83,7 +88,7 @@ class heap : detail::immovable {
   task<> put(symmetric<T> to, R&& from, int rank) {
     detail::heap_request request;
     request.data = place_of(to.slice(0, std::ranges::size(from)));
-    return state_.put(rank, request, std::as_bytes(detail::span_of(from)));
+    return put_bytes(rank, request, std::as_bytes(detail::span_of(from)));
   }
 
   /// A `put` that then sets `signal` on `rank` to `value`, or adds that. Whoever sees the signal
@@ -95,21 +100,21 @@ class heap : detail::immovable {
     using enum detail::heap_atomic;
     detail::heap_request request = atomic_on(signal, how == signal_op::add ? add : swap, value);
     request.data = place_of(to.slice(0, std::ranges::size(from)));
-    return state_.put(rank, request, std::as_bytes(detail::span_of(from)));
+    return put_bytes(rank, request, std::as_bytes(detail::span_of(from)));
   }
 
   /// Fills `to` from the start of `from` on `rank`.
   template <detail::writable_buffer R, class T>
     requires detail::buffer_of<R, T>
   task<> get(R&& to, symmetric<T> from, int rank) {
-    return state_.get(rank, std::as_writable_bytes(detail::span_of(to)),
-                      place_of(from.slice(0, std::ranges::size(to))));
+    return get_bytes(rank, std::as_writable_bytes(detail::span_of(to)),
+                     place_of(from.slice(0, std::ranges::size(to))));
   }
 
   /// Adds `value` to the one element `word` on `rank`, wrapping round, and yields what it held.
   template <detail::heap_word Word>
   task<Word> fetch_add(symmetric<Word> word, std::type_identity_t<Word> value, int rank) {
-    return fetch<Word>(state_.call(rank, atomic_on(word, detail::heap_atomic::add, value)));
+    return fetch<Word>(call(rank, atomic_on(word, detail::heap_atomic::add, value)));
   }
 
   /// Stores `desired` in `word` on `rank` if that holds `expected`, and yields what it held.
@@ -118,7 +123,7 @@ class heap : detail::immovable {
                           std::type_identity_t<Word> desired, int rank) {
     detail::heap_request request = atomic_on(word, detail::heap_atomic::compare_swap, desired);
     request.expected = static_cast<std::uint64_t>(expected);
-    return fetch<Word>(state_.call(rank, request));
+    return fetch<Word>(call(rank, request));
   }
 
   /// Sleeps until this rank's `word` compares with `value` as asked, and yields what it then holds.
@@ -129,24 +134,34 @@ class heap : detail::immovable {
       static_cast<void>(place_of_word(word));
       const Word now = std::atomic_ref(word[0]).load();
       if (detail::holds(now, how, value)) co_return now;
-      co_await state_.changed().wait("wait_until");
+      co_await changed().wait("wait_until");
     }
   }
 
   /// Waits until every put that has completed on this rank is in place on its target.
-  task<> quiet() { return state_.quiet(); }
+  USBRDMA_DECL task<> quiet();
 
   /// Collective: waits until every rank has come this far, and all their puts are in place.
-  task<> barrier() { return state_.barrier(); }
+  USBRDMA_DECL task<> barrier();
 
  private:
   friend detail::internal;
 
   explicit heap(detail::heap_state& state) : state_(state) {}
 
+  USBRDMA_DECL const detail::heap_memory& memory() const noexcept;
+  USBRDMA_DECL detail::signal& changed() const noexcept;
+  USBRDMA_DECL task<detail::heap_array> allocate_bytes(std::size_t count, std::size_t element_size,
+                                                       detail::type_code type);
+  USBRDMA_DECL task<> free_array(detail::heap_place place);
+  USBRDMA_DECL task<> put_bytes(int rank, const detail::heap_request& request,
+                                detail::const_bytes data);
+  USBRDMA_DECL task<> get_bytes(int rank, detail::bytes data, detail::heap_place from);
+  USBRDMA_DECL task<std::uint64_t> call(int rank, const detail::heap_request& request);
+
   template <class T>
   detail::heap_place place_of(symmetric<T> part) const {
-    return state_.memory().locate(part.array_, std::as_bytes(part.local_));
+    return memory().locate(part.array_, std::as_bytes(part.local_));
   }
 
   template <class Word>
@@ -178,12 +193,13 @@ class heap : detail::immovable {
 
 namespace detail {
 
+USBRDMA_DECL task<> open_heap(group& ranks, const std::function<task<>(heap&)>& body);
+
 template <class Body>
 task<> run_heap(group& ranks, Body body) {
-  group own = co_await ranks.split(0);
-  heap_state state(context_of(ranks), std::move(own));
-  heap handle = internal::make<heap>(state);
-  co_await state.run(call_and_await<Body&>(body, handle));
+  // A `std::function` must be copyable, and `body` need not be.
+  const std::function<task<>(heap&)> call = std::ref(body);
+  co_await open_heap(ranks, call);
 }
 
 }  // namespace detail
@@ -203,3 +219,7 @@ task<> with_heap(group& ranks, Body&& body) {
 }  // namespace usbrdma::inline USBRDMA_ABI
 
 #pragma GCC diagnostic pop
+
+#ifndef USBRDMA_SEPARATE_COMPILATION
+#include <usbrdma/group/impl/heap.ipp>
+#endif

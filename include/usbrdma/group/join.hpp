@@ -2,45 +2,12 @@
 
 // `join`, which forms a group from the processes of a job.
 
-#include <memory>
-
-#include <usbrdma/group/detail/bootstrap/wireup.hpp>
+#include <usbrdma/channel/connect.hpp>
+#include <usbrdma/channel/listener.hpp>
 #include <usbrdma/group/group.hpp>
 #include <usbrdma/group/options.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
-namespace detail {
-
-inline group make_group(context& ctx, const join_settings& self, topology map,
-                        channel_table channels) {
-  topology_access::require_connected(map, "join");
-  shared_channels owners;
-  for (std::optional<channel>& link : channels) {
-    owners.push_back(link ? std::make_shared<channel>(std::move(*link)) : nullptr);
-  }
-  return internal::make<group>(std::make_shared<split_context>(split_context{&ctx, self.rank}), 0U,
-                               self.rank, std::move(map), std::move(owners),
-                               self.collective_timeout);
-}
-
-inline task<group> run_join(context& ctx, join_options options) {
-  join_settings self(options);
-  const rank_location where = own_location();
-  log(log_level::info, "rank ", self.rank, " of ", self.size, ", from ", self.source);
-  if (self.size == 1) {
-    auto alone = internal::make<topology>(per_rank<rank_location>(1, where),
-                                          per_rank<per_rank<link_info>>(1, per_rank<link_info>(1)));
-    co_return make_group(ctx, self, std::move(alone), channel_table(1));
-  }
-  if (self.channel.id.empty()) self.channel.id = rank_title(self.rank, where.name);
-
-  wireup steps(ctx, self, where);
-  bootstrap tree(ctx, self, where.name, steps.own().join_id, wireup::rounds);
-  co_await tree.run(steps.run(tree));
-  co_return make_group(ctx, self, steps.take_map(), steps.take_channels());
-}
-
-}  // namespace detail
 
 /// Finds the other ranks of the job, which may start in any order, connects every two that a link
 /// joins, and measures the links. With no launcher and no options, the group has one rank.
@@ -49,10 +16,12 @@ inline task<group> run_join(context& ctx, join_options options) {
 /// who is missing, `errc::peer_lost` names who died, `errc::invalid_argument` two that claim one
 /// rank or differ on the size, and `errc::no_lane` those that no link leads to. Then, and after a
 /// group has failed, the same processes can join again.
-inline task<group> join(context& ctx, const join_options& options) {
-  return detail::run_join(ctx, options);
-}
+USBRDMA_DECL task<group> join(context& ctx, const join_options& options);
 
-inline task<group> join(context& ctx) { return detail::run_join(ctx, join_options()); }
+inline task<group> join(context& ctx) { return join(ctx, join_options()); }
 
 }  // namespace usbrdma::inline USBRDMA_ABI
+
+#ifndef USBRDMA_SEPARATE_COMPILATION
+#include <usbrdma/group/impl/join.ipp>
+#endif

@@ -1,15 +1,13 @@
 #pragma once
 
-// `join_options`, and how they are checked and combined with the environment.
+// `join_options`: who this rank is, where the others are, and how long to wait for them.
 
-#include <algorithm>
 #include <chrono>
 #include <optional>
 #include <string>
 
 #include <usbrdma/channel/options.hpp>
-#include <usbrdma/core/detail/time.hpp>
-#include <usbrdma/group/detail/launch/launch.hpp>
+#include <usbrdma/core/detail/compilation.hpp>
 #include <usbrdma/group/topology.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
@@ -34,71 +32,13 @@ struct join_options {
   channel_options channel;
 };
 
-namespace detail {
-
-inline duration time_setting(std::optional<std::chrono::milliseconds> given, const char* option,
-                             const char* name, duration usual) {
-  if (given) {
-    if (given->count() > 0) return saturate(*given);
-    throw error(errc::invalid_argument, concat("join_options::", option, " must be positive"));
-  }
-  const std::optional<std::string_view> text = variable(name);
-  if (!text) return usual;
-  const std::optional<std::int64_t> count = parse_number<std::int64_t>(*text);
-  if (count && *count > 0) return saturate(std::chrono::milliseconds(*count));
-  throw error(errc::invalid_argument,
-              concat(name, " is ", quote(*text), ": use a positive number of milliseconds"));
-}
-
-/// A name that only resolves to loopback does not count: Debian gives a host's own name 127.0.1.1.
-inline bool is_loopback(std::string_view address) {
-  const host_and_port name = parse_address(address);
-  const std::vector<socket_address> literal = look_up(name, true);
-  return name.host == "localhost" || (!literal.empty() && literal[0].is_loopback());
-}
-
-/// The options and the environment, checked and put together.
-struct join_settings : launch {
-  explicit join_settings(const join_options& options)
-      : launch(read_launch({options.rank, options.size, options.coordinator, options.job})),
-        timeout(time_setting(options.timeout, "timeout", "USBRDMA_JOIN_TIMEOUT_MS",
-                             std::chrono::minutes(2))),
-        collective_timeout(time_setting(options.collective_timeout, "collective_timeout",
-                                        "USBRDMA_COLLECTIVE_TIMEOUT_MS", std::chrono::minutes(10))),
-        probe_time(saturate(options.probe_time)),
-        channel(options.channel) {
-    if (size > max_ranks) {
-      throw error(errc::limit_exceeded,
-                  concat(source, ": a group has at most ", max_ranks, " ranks, not ", size));
-    }
-    if (job.size() > longest_job) {
-      throw error(errc::limit_exceeded, concat("a job's name has at most ", longest_job, " bytes"));
-    }
-    if (size == 1) return;
-    const std::vector<std::string_view> addresses = split(coordinator, ',');
-    local = std::all_of(addresses.begin(), addresses.end(), is_loopback);
-    port = parse_address(addresses[0]).port;
-    if (port == 0) {
-      throw error(errc::invalid_argument, concat("the coordinator ", quote(coordinator),
-                                                 " needs a port that the other ranks know, not 0"));
-    }
-  }
-
-  static constexpr std::size_t longest_job = 1024;
-
-  duration timeout;
-  duration collective_timeout;
-  duration probe_time;
-  channel_options channel;
-  bool local = true;  ///< Whether everything stays on loopback.
-  std::uint16_t port = 0;
-};
-
-}  // namespace detail
-
 /// Whether `join` would listen on loopback alone, as it does when the coordinator is `localhost` or
 /// a loopback address. Otherwise it listens on every interface. Throws what `join` would for a
 /// malformed option or variable.
-inline bool is_local(const join_options& options) { return detail::join_settings(options).local; }
+USBRDMA_DECL bool is_local(const join_options& options);
 
 }  // namespace usbrdma::inline USBRDMA_ABI
+
+#ifndef USBRDMA_SEPARATE_COMPILATION
+#include <usbrdma/group/impl/options.ipp>
+#endif

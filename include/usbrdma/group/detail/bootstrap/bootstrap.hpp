@@ -15,6 +15,7 @@
 
 #include <usbrdma/group/detail/bootstrap/reach.hpp>
 #include <usbrdma/group/detail/bootstrap/root.hpp>
+#include <usbrdma/group/detail/launch/join_settings.hpp>
 #include <usbrdma/group/options.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {

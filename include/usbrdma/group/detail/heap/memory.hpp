@@ -25,6 +25,12 @@ struct heap_place {
   std::uint64_t offset = 0;
 };
 
+/// A new array's number, and this rank's copy of it.
+struct heap_array {
+  std::uint64_t number;
+  bytes local;
+};
+
 enum class heap_atomic : std::uint8_t { none, swap, add, compare_swap };
 
 /// The target stores the data that follows the request, then performs the atomic, then wakes those

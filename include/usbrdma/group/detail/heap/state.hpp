@@ -23,11 +23,6 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 
 class heap_state : immovable {
  public:
-  struct new_array {
-    std::uint64_t number;
-    bytes local;
-  };
-
   /// `ranks` is a group that nothing else uses.
   heap_state(context& ctx, group ranks) : ctx_(&ctx), ranks_(std::move(ranks)) {
     for (int rank = 0; rank < ranks_.size(); ++rank) {
@@ -68,9 +63,9 @@ class heap_state : immovable {
     co_await ranks_.close();
   }
 
-  task<new_array> allocate(std::size_t count, std::size_t element_size, type_code type) {
+  task<heap_array> allocate(std::size_t count, std::size_t element_size, type_code type) {
     // The step count is equal on all ranks, even after a step on which they disagreed.
-    new_array array{steps_taken_ + 1, {}};
+    heap_array array{steps_taken_ + 1, {}};
     std::optional<error> failure;
     try {
       std::size_t size = 0;

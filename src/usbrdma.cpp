@@ -1,0 +1,3 @@
+// The one translation unit of the compiled library.
+
+#include <usbrdma/src.hpp>
