@@ -4,6 +4,7 @@
 #include <thread>
 #include <vector>
 
+#include <usbrdma/core/detail/shield.hpp>
 #include <usbrdma/core/scope.hpp>
 #include <usbrdma/core/when.hpp>
 
@@ -172,6 +173,19 @@ ASYNC_TEST("a timeout names the step, and a result that did arrive beats it") {
     co_return 8;
   };
   const int value = co_await ur::with_timeout(stubborn(), 1ms);
+  CHECK(value == 8);
+}
+
+ASYNC_TEST("shielded work runs in a stopped task, which stays stopped") {
+  const auto clean_up = [&]() -> ur::task<int> {
+    co_await test::fails(ctx.sleep(1h), ur::errc::cancelled);
+    const int value = co_await ur::detail::shield(after(ctx, 1ms, 8));
+    co_await test::fails(ur::detail::shield(ur::with_timeout(ctx.sleep(1h), 1ms)),
+                         ur::errc::timed_out);
+    co_await test::fails(ctx.sleep(1h), ur::errc::cancelled);
+    co_return value;
+  };
+  const int value = co_await ur::with_timeout(clean_up(), 1ms);
   CHECK(value == 8);
 }
 

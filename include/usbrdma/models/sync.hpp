@@ -9,6 +9,7 @@
 #include <ranges>
 #include <vector>
 
+#include <usbrdma/core/detail/shield.hpp>
 #include <usbrdma/group/join.hpp>
 #include <usbrdma/io/thread_pool.hpp>
 #include <usbrdma/models/detail/measure_links.hpp>
@@ -62,7 +63,7 @@ class syncer : immovable {
       failure = std::current_exception();
     }
     if (failure) {
-      co_await abandon(failure);
+      co_await shield(abandon(failure));
       std::rethrow_exception(failure);
     }
     report_.elapsed = clock::now() - start;
@@ -181,9 +182,6 @@ class syncer : immovable {
   /// Tells the neighbours why this rank gives up, and waits a little for them to say the same:
   /// leaving sooner could show them a lost peer in place of the cause.
   task<> abandon(std::exception_ptr failure) {
-    cancel_source unstoppable;  // Even a cancelled rank must tell its neighbours, or they hang.
-    environment* env = co_await this_environment{};
-    env->stop = &unstoppable;
     const error cause = failure_to_report(failure);
     std::vector<task<>> all;
     for (peer& neighbour : std::views::values(linked_)) {

@@ -8,6 +8,7 @@
 #include <exception>
 #include <memory>
 
+#include <usbrdma/core/detail/shield.hpp>
 #include <usbrdma/group/detail/collectives/pipeline.hpp>
 #include <usbrdma/group/detail/collectives/shm_all_reduce.hpp>
 #include <usbrdma/group/detail/collectives/signature_exchange.hpp>
@@ -31,8 +32,7 @@ class collectives : immovable {
 
   /// It holds `self`, since an exception may unwind through the group while it runs.
   static task<> perform(std::shared_ptr<collectives> self, call request) {
-    environment* env = co_await this_environment{};
-    const cancel_source& caller = *env->stop;
+    const environment* env = co_await this_environment{};
     communicator& group = *self->group_;
     if (group.left()) group.require_working();
 
@@ -48,9 +48,7 @@ class collectives : immovable {
       failure = std::current_exception();
     }
     if (failure) {
-      cancel_source unstoppable;
-      env->stop = &unstoppable;
-      co_await self->give_up(request.what, reached, failure, caller.cancelled());
+      co_await shield(self->give_up(request.what, reached, failure, env->stop->cancelled()));
     }
     if (argument_error != nullptr) {
       throw error(errc::invalid_argument, concat(name_of(request.what.kind), ": ", argument_error,

@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include <usbrdma/core/detail/shield.hpp>
 #include <usbrdma/core/result.hpp>
 #include <usbrdma/core/scope.hpp>
 #include <usbrdma/core/when.hpp>
@@ -206,16 +207,13 @@ class heap_state : immovable {
   task<> leave(std::exception_ptr failure) {
     first_failure_ = failure;
     const std::string why = leave_reason();
-    environment* env = co_await this_environment{};
-    cancel_source unstoppable;
-    env->stop = &unstoppable;
     const auto progress = std::make_shared<leave_progress>();
     for (const auto& [rank, link] : links_) {
       in_background(send_leave_message(weak_peer(ranks_, rank), why, progress));
     }
     // A neighbour that is busy for longer still gets the message when it next reads.
     const auto all_sent = [&progress] { return progress->pending == 0; };
-    co_await wait_until(progress->sent, all_sent, clock::now() + std::chrono::seconds(1));
+    co_await shield(wait_until(progress->sent, all_sent, clock::now() + std::chrono::seconds(1)));
   }
 
   static task<> send_leave_message(weak_channel peer, std::string why,
