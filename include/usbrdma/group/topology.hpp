@@ -46,6 +46,21 @@ class per_rank : public std::vector<T> {
   const T& operator[](int rank) const noexcept { return this->begin()[rank]; }
 };
 
+/// The rate of the link between each two ranks: negative if there is none.
+using rate_table = std::vector<std::vector<double>>;
+
+/// For each two ranks, the rate of the slowest link on the fastest path between them.
+inline rate_table widest_paths(rate_table rates) {
+  for (std::size_t via = 0; via < rates.size(); ++via) {
+    for (std::vector<double>& row : rates) {
+      for (std::size_t to = 0; to < rates.size(); ++to) {
+        row[to] = std::max(row[to], std::min(row[via], rates[via][to]));
+      }
+    }
+  }
+  return rates;
+}
+
 /// Where a rank runs.
 struct rank_location {
   std::string host;
@@ -119,27 +134,21 @@ class topology {
   // No link of the fastest spanning tree has a faster detour, so none of them is avoided, and the
   // group stays connected.
   void avoid_slow_links() {
-    per_rank<per_rank<double>> widest(size(), per_rank<double>(size()));
+    detail::rate_table widths(locations_.size());
     for (int from = 0; from < size(); ++from) {
-      for (int to = 0; to < size(); ++to) widest[from][to] = width(from, to);
+      for (int to = 0; to < size(); ++to) widths[from].push_back(width(from, to));
     }
-    for (int via = 0; via < size(); ++via) {
-      for (per_rank<double>& row : widest) {
-        for (int to = 0; to < size(); ++to) {
-          row[to] = std::max(row[to], std::min(row[via], widest[via][to]));
-        }
-      }
-    }
+    const detail::rate_table widest = detail::widest_paths(widths);
     for (int from = 0; from < size(); ++from) {
       for (int to = 0; to < size(); ++to) {
-        links_[from][to].avoided = linked(from, to) && widest[from][to] > 2 * width(from, to);
+        links_[from][to].avoided = linked(from, to) && widest[from][to] > 2 * widths[from][to];
       }
     }
   }
 
   // Within one machine a low rate only says that the processors were busy.
   double width(int from, int to) const {
-    if (!linked(from, to)) return 0;
+    if (!linked(from, to)) return -1;
     const bool local = locations_[from].machine == locations_[to].machine;
     return local ? std::numeric_limits<double>::infinity() : links_[from][to].rate;
   }
