@@ -3,7 +3,6 @@
 // Error codes, and the exception that a failed await throws.
 
 #include <cerrno>
-#include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -162,15 +161,6 @@ template <std::signed_integral T>
 T check(T result, const char* step) {
   if (result < 0) throw system_failure(errno, step);
   return result;
-}
-
-/// The code for an error that a peer reports as `number`. One that this version does not know is a
-/// protocol error. The peer's `cancelled` becomes `peer_lost`, so that it is not mistaken for a
-/// stop request on this side.
-inline errc errc_from_peer(std::int32_t number) noexcept {
-  const auto code = static_cast<errc>(number);
-  if (error_category::describe(code) == nullptr) return errc::protocol_error;
-  return code == errc::cancelled ? errc::peer_lost : code;
 }
 
 inline constexpr std::string_view cancelled_suffix = ": cancelled";

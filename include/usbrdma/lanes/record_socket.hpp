@@ -39,9 +39,7 @@ class record_socket {
 
   /// Makes the other side's `receive` throw `why`.
   task<> refuse(const error& why) const {
-    const int code = is_errc(why.code()) ? why.code().value() : static_cast<int>(errc::no_lane);
-    const std::string_view text = why.what();
-    return transmit(socket_, frame(static_cast<std::uint32_t>(code), text.substr(0, 4096)));
+    return transmit(socket_, frame(errc_for_peer(why, errc::no_lane), text_for_peer(why)));
   }
 
   task<record_reader> receive() const {
@@ -51,12 +49,12 @@ class record_socket {
     std::string body(head[0], '\0');
     co_await receive_all(socket_, std::as_writable_bytes(std::span(body)));
     if (const auto refusal = static_cast<std::int32_t>(head[1]); refusal != 0)
-      throw error(errc_from_peer(refusal), concat("the peer refused: ", printable(body)));
+      throw error_from_peer(refusal, concat("the peer refused: ", body));
     co_return record_reader(std::move(body));
   }
 
  private:
-  static std::string frame(std::uint32_t refusal, std::string_view body) {
+  static std::string frame(std::int32_t refusal, std::string_view body) {
     ensure(body.size() <= max_record, "a handshake record is within its limit");
     record_writer head;
     head.put(static_cast<std::uint32_t>(body.size())).put(refusal);

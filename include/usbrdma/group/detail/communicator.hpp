@@ -22,6 +22,7 @@
 #include <string>
 
 #include <usbrdma/channel/channel.hpp>
+#include <usbrdma/core/detail/record.hpp>
 #include <usbrdma/core/result.hpp>
 #include <usbrdma/group/detail/waiting.hpp>
 #include <usbrdma/group/detail/weak_channel.hpp>
@@ -202,7 +203,7 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
     std::uint64_t length = 0;
     std::array<char, 1000> text{};
 
-    errc reason() const noexcept { return errc_from_peer(code); }
+    errc reason() const { return static_cast<errc>(error_from_peer(code, {}).code().value()); }
 
     std::string_view description() const {
       return {text.data(), std::min<std::size_t>(length, text.size())};

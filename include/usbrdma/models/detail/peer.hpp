@@ -84,7 +84,7 @@ class peer {
       const message_kind kind = read_kind(in);
       if (kind == expected && kind != message_kind::failure) co_return parse(in);
       if (kind != message_kind::failure) throw record_reader::bad("message kind", "is out of turn");
-      reported_ = read_failure(in);
+      reported_ = in.get_error();
     } catch (const error& fault) {
       throw error(fault.code(), concat("refused a message from ", name_, ": ", fault.what()));
     }
@@ -97,10 +97,8 @@ class peer {
 
   /// Tries to tell the peer why the transfer has failed.
   task<> send_failure(std::error_code code, std::string what) {
-    const bool ours = is_errc(code);
     record_writer fields = start_message(message_kind::failure);
-    fields.put(static_cast<std::uint8_t>(ours)).put(static_cast<std::int32_t>(code.value()));
-    fields.put(std::string_view(what).substr(0, max_message_size / 2));
+    fields.put(error(code, what));
     // A peer that cannot be told learns of it when the channel ends.
     static_cast<void>(
         co_await attempt(with_timeout(send_message(fields), std::chrono::seconds(5))));
@@ -137,15 +135,6 @@ class peer {
     if (version == protocol_version) return in.get("message kind", message_kind::failure);
     throw error(errc::version_mismatch, concat("it has version ", version, " of the model protocol",
                                                ", and this side has version ", protocol_version));
-  }
-
-  static error read_failure(record_reader& in) {
-    const bool ours = in.get<std::uint8_t>("error category") != 0;
-    const auto value = in.get<std::int32_t>("error code");
-    const std::string what = printable(in.get_text("error text", max_message_size));
-    if (value == 0) throw record_reader::bad("error code", "is zero");
-    if (ours) return {errc_from_peer(value), what};
-    return {std::error_code(value, std::system_category()), what};
   }
 
   channel* wire_;

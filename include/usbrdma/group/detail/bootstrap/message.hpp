@@ -55,12 +55,10 @@ struct bootstrap_message {
   }
 
   static bootstrap_message of(kind what, const error& failure) {
-    const bool ours = is_errc(failure.code());
-    return {what, ours ? failure.code().value() : static_cast<int>(errc::peer_lost), 0,
-            failure.what()};
+    return {what, errc_for_peer(failure, errc::peer_lost), 0, text_for_peer(failure)};
   }
 
-  error failure() const { return {errc_from_peer(number), printable(text)}; }
+  error failure() const { return error_from_peer(number, text); }
 
   kind what{};
   std::int32_t number = 0;
