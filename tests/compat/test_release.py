@@ -65,6 +65,15 @@ class AgainstTheRelease(ModelTest):
             report = json.loads(self.output(self.pull(pulling, self.serve(serving), cache)))
             self.assert_same(Path(report["path"]), self.original.parent)
 
+    def test_a_group_of_both_releases_is_refused_on_every_rank(self) -> None:
+        for port, tools in enumerate(BOTH_WAYS, 7481):
+            env = {**self.keyed, "USBRDMA_SIZE": "2", "USBRDMA_COORDINATOR": f"127.0.0.1:{port}"}
+            ranks = [self.start("sync", path, tool=tool, env={**env, "USBRDMA_RANK": str(rank)})
+                     for rank, (path, tool) in enumerate(zip((self.original, self.here / "copy"), tools))]
+            for end in [rank.wait() for rank in ranks]:
+                self.assertEqual(end.returncode, 1, end.stderr)
+                self.assertIn("run the same release of usbrdma on both", end.stderr)
+
     def test_a_cache_of_the_release_is_a_hit(self) -> None:
         address = self.serve(RELEASED)
         old = json.loads(self.output(self.pull(RELEASED, address, "cache")))

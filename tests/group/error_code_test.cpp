@@ -16,6 +16,18 @@ std::vector<std::pair<int, ur::errc>> wire_error_codes() {
 
 }  // namespace
 
+TEST_CASE("an error is encoded as the first release reads it") {
+  using namespace std::string_literals;
+  const auto encoded = [](const ur::error& failure) {
+    return ur::detail::record_writer().put(failure).data();
+  };
+  CHECK(encoded({ur::errc::closed, "why"}) == "\1\3\0\0\0\3\0\0\0why"s);
+  const std::string absent = encoded(ur::detail::system_failure(ENOENT, "open"));
+  CHECK(absent.starts_with("\0\2\0\0\0"s));
+  CHECK((ur::detail::record_reader(absent).get_error().code() ==
+         std::errc::no_such_file_or_directory));
+}
+
 TEST_CASE("the error code in a message of the join is checked") {
   using ur::detail::bootstrap_message;
   for (const auto& [number, expected] : wire_error_codes()) {
@@ -31,8 +43,10 @@ ASYNC_TEST("the error code in a group's failure notice is checked") {
     const std::vector<ur::join_options> options = test::rank_options(2);
     std::vector<ur::group> groups = co_await test::join_all(ctx, options);
     ur::channel collectives = ur::detail::in_space(groups[1].peer(0), 1);
-    const std::array<int, 1> notice{code.first};
-    co_await collectives.send(notice, ur::detail::tag_for(ur::detail::traffic::notice));
+    ur::detail::record_writer notice;
+    notice.put(std::uint64_t{0}).put(std::uint8_t{1}).put(std::int32_t{1});
+    notice.put(std::uint8_t{1}).put(code.first).put(std::string("the text"));
+    co_await collectives.send(notice.data(), ur::detail::tag_for(ur::detail::traffic::notice));
     co_await test::fails(groups[0].barrier(), code.second);
   }
 }

@@ -79,7 +79,22 @@ ASYNC_TEST("a heap body that outlasts another by the collective timeout is stopp
   auto body = [&ctx](ur::heap& heap) -> ur::task<> { co_await ctx.sleep(heap.rank() * 100s); };
   co_await ur::when_all(
       test::fails(ur::with_heap(groups[0], body), ur::errc::timed_out, "rank 1 ("),
-      test::fails(ur::with_heap(groups[1], body), ur::errc::peer_lost, "rank 0 left"));
+      test::fails(ur::with_heap(groups[1], body), ur::errc::peer_lost, "did not call"));
+}
+
+ASYNC_TEST("a heap body that ignores the failure of a collective is stopped") {
+  auto body = [](ur::group& world) -> ur::task<> {
+    auto work = [](ur::heap& heap) -> ur::task<> {
+      const ur::symmetric<int> flag = co_await heap.allocate<int>(1);
+      if (heap.rank() == 1) {
+        co_await test::fails(ur::with_timeout(heap.barrier(), 50ms), ur::errc::timed_out);
+      }
+      co_await heap.wait_until(flag, ur::compare::not_equal, 0);
+    };
+    co_await test::fails(ur::with_heap(world, work), ur::errc::peer_lost, "rank 1 (");
+    co_await test::check_all_reduce(world, 10);
+  };
+  co_await test::on_ranks(ctx, 2, body);
 }
 
 ASYNC_TEST("closing the group ends a wait on its heap") {

@@ -262,6 +262,26 @@ ASYNC_TEST("a coordinator of another version is named") {
       answer(), test::fails(ur::join(ctx, options), ur::errc::version_mismatch, "by version 99"));
 }
 
+ASYNC_TEST("a rank of the first release fails the join on both sides") {
+  using namespace ur::detail;
+  for (const int old_rank : {0, 1}) {
+    const std::vector<ur::join_options> options = test::rank_options(2, "tcp");
+    const join_settings self(options[old_rank]);
+    const wireup steps(ctx, self, own_location());
+    bootstrap tree(ctx, self, "old", steps.own().join_id, wireup::rounds);
+    const auto as_released = [&]() -> ur::task<> {
+      std::string info = steps.own().encode();
+      info.resize(info.size() - sizeof group_version);
+      co_await tree.resolve_coordinator();
+      co_await tree.all_gather(info);
+      co_await tree.all_gather(info);
+    };
+    const ur::errc code = ur::errc::version_mismatch;
+    co_await ur::when_all(test::fails(tree.run(as_released()), code, "by version 1"),
+                          test::fails(ur::join(ctx, options[1 - old_rank]), code, "by version 1"));
+  }
+}
+
 ASYNC_TEST("groups that come and go leave no descriptor behind") {
   auto body = [](ur::group& world) { return world.barrier(); };
   co_await test::on_ranks(ctx, 3, body);

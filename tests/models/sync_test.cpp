@@ -313,10 +313,7 @@ ASYNC_TEST("a rank that gives up before a long list reaches it leaves nobody wai
       ur::group team = co_await world.split(0);
       // Which of the two offers the list depends on the rates that were measured.
       co_await ur::when_any(team.peer(0).probe(), team.peer(1).probe());
-      for (const int other : {0, 1}) {
-        test::weights::peer neighbour(team.peer(other), "a neighbour");
-        co_await neighbour.send_failure(ur::errc::closed, "rank 2 has stopped");
-      }
+      ur::detail::communicator_of(team).fail({{ur::errc::closed, "rank 2 has stopped"}, 2});
       co_await world.barrier();
     } else {
       co_await test::fails(ur::models::sync(ctx, world, ranks.paths[rank]), ur::errc::closed,

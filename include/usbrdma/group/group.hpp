@@ -20,10 +20,9 @@ namespace detail {
 class collectives;
 class communicator;
 struct split_context;
-class weak_channel;
 
 USBRDMA_DECL context& context_of(const group& ranks) noexcept;
-USBRDMA_DECL weak_channel weak_peer(const group& ranks, int rank);
+USBRDMA_DECL communicator& communicator_of(const group& ranks) noexcept;
 
 template <class In, class Out>
 concept input_for = readable_buffer<In> && buffer_of<In, element_of<Out>>;
@@ -131,7 +130,7 @@ class group {
  private:
   friend detail::internal;
   friend context& detail::context_of(const group& ranks) noexcept;
-  friend detail::weak_channel detail::weak_peer(const group& ranks, int rank);
+  friend detail::communicator& detail::communicator_of(const group& ranks) noexcept;
 
   using shared_state = std::shared_ptr<detail::collectives>;
 

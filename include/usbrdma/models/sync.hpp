@@ -6,10 +6,9 @@
 #include <filesystem>
 #include <map>
 #include <optional>
-#include <ranges>
 #include <vector>
 
-#include <usbrdma/core/detail/shield.hpp>
+#include <usbrdma/group/detail/communicator.hpp>
 #include <usbrdma/group/join.hpp>
 #include <usbrdma/io/thread_pool.hpp>
 #include <usbrdma/models/detail/measure_links.hpp>
@@ -33,7 +32,7 @@ namespace detail::weights {
 ///
 /// A sync goes in steps, each of which ends with a `finished` message going up the tree and another
 /// coming down: every rank checks its target, the links may be measured, and the chunks move. A
-/// rank listens to its neighbours in the tree throughout, so a failure anywhere spreads at once.
+/// failure anywhere fails the call's group, which stops every rank.
 class syncer : immovable {
  public:
   syncer(context& ctx, group& ranks, const models::transfer_options& options)
@@ -52,20 +51,10 @@ class syncer : immovable {
 
   task<models::sync_report> run(fs::path path) {
     const time_point start = clock::now();
-    std::exception_ptr failure;
-    try {
-      if (parent_) {
-        co_await receive(path);
-      } else {
-        co_await send(path);
-      }
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    if (failure) {
-      co_await shield(abandon(failure));
-      std::rethrow_exception(failure);
-    }
+    task<> work = parent_ != nullptr ? receive(path) : send(path);
+    const std::optional<error> cause = co_await communicator_of(*ranks_).guard(
+        std::move(work), &failure_to_report, std::chrono::seconds(5));
+    if (cause) throw error(*cause);
     report_.elapsed = clock::now() - start;
     co_return models::sync_report{report_, slowest_.where, slowest_.rank};
   }
@@ -179,30 +168,10 @@ class syncer : immovable {
     }
   }
 
-  /// Tells the neighbours why this rank gives up, and waits a little for them to say the same:
-  /// leaving sooner could show them a lost peer in place of the cause.
-  task<> abandon(std::exception_ptr failure) {
-    const error cause = failure_to_report(failure);
-    std::vector<task<>> all;
-    for (peer& neighbour : std::views::values(linked_)) {
-      all.push_back(exchange_failures(neighbour, cause));
-    }
-    static_cast<void>(
-        co_await attempt(with_timeout(when_all(std::move(all)), std::chrono::seconds(5))));
-  }
-
-  static task<> exchange_failures(peer& neighbour, const error& cause) {
-    co_await neighbour.send_failure(cause.code(), cause.what());
-    co_await neighbour.await_failure();
-  }
-
-  error failure_to_report(const std::exception_ptr& failure) {
-    for (const peer& neighbour : std::views::values(linked_)) {
-      if (neighbour.reported()) return *neighbour.reported();
-    }
-    const std::string self = concat("rank ", rank_);
+  static error failure_to_report(int rank, std::exception_ptr failure) {
+    const std::string self = concat("rank ", rank);
     try {
-      std::rethrow_exception(failure);
+      std::rethrow_exception(std::move(failure));
     } catch (const error& cause) {
       if (cause.code() != errc::cancelled) return {cause.code(), concat(self, ": ", cause.what())};
     } catch (...) {

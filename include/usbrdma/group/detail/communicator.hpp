@@ -2,10 +2,10 @@
 
 // A rank's channels to the others of its group, and how they all learn that the group has failed.
 //
-// Only a collective detects a fault, so a rank that exits after its last collective causes no error
-// elsewhere. The rank that detects a fault sends a failure notice to its neighbours, which forward
-// it to theirs. Each rank forwards the notice before its own call returns, so that a survivor that
-// then exits is not mistaken for the cause.
+// Only a collective, or work under `guard`, detects a fault, so a rank that exits after its last
+// collective causes no error elsewhere. The rank that detects a fault sends a failure notice to its
+// neighbours, which forward it to theirs. Each rank forwards the notice before its own call
+// returns, so that a survivor that then exits is not mistaken for the cause.
 //
 // A rank that leaves a working group, but keeps the channels for another group, sends a leave
 // message in place of the failure notice. So each link carries one of the two, and the receiver
@@ -14,19 +14,18 @@
 // An unread message holds its channel's credit. So a group that has failed closes the tag space of
 // its collectives, and a rank that leaves also closes the tag space of the user's messages.
 
-#include <array>
-#include <chrono>
+#include <exception>
 #include <limits>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include <usbrdma/channel/channel.hpp>
-#include <usbrdma/core/detail/record.hpp>
-#include <usbrdma/core/result.hpp>
+#include <usbrdma/core/detail/shield.hpp>
+#include <usbrdma/group/detail/notice.hpp>
 #include <usbrdma/group/detail/waiting.hpp>
-#include <usbrdma/group/detail/weak_channel.hpp>
 #include <usbrdma/group/topology.hpp>
+#include <usbrdma/io/detail/loop/sleep.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -81,12 +80,7 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
   /// For a rank that leaves while the channels live on: tells the neighbours that it will call no
   /// more collectives, and drops the messages that it has not read. `leave` must follow.
   void send_leave_message() {
-    if (working()) {
-      notice_.code = static_cast<std::int32_t>(errc::closed);
-      notice_.failed_rank = rank_;
-      notice_.is_leave_message = 1;
-      notify_neighbours();
-    }
+    if (working()) notify_neighbours({completed_, std::nullopt});
     close_on_all_channels(space_);
     close_on_all_channels(space_ + 1);
   }
@@ -106,8 +100,10 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
   const topology& map() const noexcept { return map_; }
   channel_table& peers() noexcept { return peers_; }
   const shared_channels& channels() const noexcept { return channels_; }
-  weak_channel weak_peer(int rank) const { return {channels_[rank], space_}; }
   std::string title(int rank) const { return topology_access::title(map_, rank); }
+
+  /// Notified when a collective completes, and when the group stops working.
+  signal& changed() noexcept { return changed_; }
 
   bool left() const noexcept { return left_; }
   bool working() const noexcept { return !failure_ && !left_; }
@@ -120,14 +116,17 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
   /// A failure of the group now cancels `collective`, until `end_collective`.
   void begin_collective(cancel_source& collective) {
     running_ = &collective;
-    ++begun_;
     fail_if_peer_left();
   }
 
   void end_collective() noexcept { running_ = nullptr; }
 
   std::uint64_t completed() const noexcept { return completed_; }
-  void count_completed() noexcept { ++completed_; }
+
+  void count_completed() noexcept {
+    ++completed_;
+    changed_.notify_all();
+  }
 
   task<> send(int to, const_bytes data, tag label) {
     try {
@@ -154,61 +153,75 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
     return recv(from, buffer, label, buffer.size());
   }
 
-  /// Fails the group because of `cause`, which a collective threw.
-  void fail_from_exception(const std::exception& cause) {
-    if (!working()) return;
-    log(log_level::info, "rank ", rank_, " gives up its group: ", cause.what());
+  /// What the group is told when a collective has thrown `cause`.
+  group_failure explain(const std::exception& cause) const {
+    if (working()) log(log_level::info, "rank ", rank_, " gives up its group: ", cause.what());
+    if (error_peer_ == no_rank) return blame(rank_, concat(" failed: ", cause.what()));
+    if (peer_error_ == errc::closed) return departure(error_peer_);
     // Each rank sees a lost peer through a different error, so the shared message omits `cause`.
-    if (error_peer_ == no_rank) {
-      fail(errc::peer_lost, rank_, concat(title(rank_), " failed: ", cause.what()));
-    } else if (peer_error_ == errc::closed) {
-      fail_as_left(error_peer_);
-    } else if (peer_error_ == errc::peer_lost) {
-      fail(errc::peer_lost, error_peer_,
-           concat(title(error_peer_), " was lost: it died, was stopped or cannot be reached"));
-    } else {
-      fail(errc::peer_lost, error_peer_,
-           concat(title(rank_), " cannot work with ", title(error_peer_), ": ", cause.what()));
+    if (peer_error_ == errc::peer_lost) {
+      return blame(error_peer_, " was lost: it died, was stopped or cannot be reached");
     }
+    return {{errc::peer_lost,
+             concat(title(rank_), " cannot work with ", title(error_peer_), ": ", cause.what())},
+            error_peer_};
+  }
+
+  /// A failure whose text is the title of `rank`, followed by `fault`.
+  group_failure blame(int rank, std::string_view fault, errc code = errc::peer_lost) const {
+    return {{code, concat(title(rank), fault)}, rank};
   }
 
   /// Fails the group on every rank, unless it has failed already.
-  void fail(errc code, int failed_rank, std::string_view text) {
+  [[gnu::cold]] void fail(const group_failure& failure) {
     if (!working()) return;
-    notice_.code = static_cast<std::int32_t>(code);
-    notice_.failed_rank = failed_rank;
-    notice_.length = text.copy(notice_.text.data(), notice_.text.size());
-    failure_.emplace(code, printable(text.substr(0, notice_.length)));
+    failure_.emplace(failure.cause.code(), text_for_peer(failure.cause));
     if (running_ != nullptr) running_->cancel();
-    notify_neighbours();
+    notify_neighbours({completed_, failure});
     close_on_all_channels(space_ + 1);
     changed_.notify_all();
   }
 
-  /// Waits, for at most `timeout`, until the neighbours have received the failure notice.
-  task<> wait_for_notices(duration timeout) {
-    return wait_until(changed_, [this] { return notices_pending_ == 0; }, clock::now() + timeout);
+  /// Calls `fail`, and waits for at most `timeout` until the neighbours have the failure notice. It
+  /// does so even in a task that has been stopped.
+  task<> give_up(const group_failure& failure, duration timeout) {
+    return shield(fail_and_wait(failure, timeout));
+  }
+
+  /// Awaits `work`, which all ranks do together. If it throws, the group fails with what `report`
+  /// makes of the exception, which is then rethrown. If the group fails on another rank, `work` is
+  /// stopped and this yields the cause. `timeout` is that of `give_up`.
+  task<std::optional<error>> guard(task<> work, error (*report)(int rank, std::exception_ptr),
+                                   duration timeout) {
+    environment* env = co_await this_environment{};
+    const cancel_source& caller = *env->stop;
+    cancel_source stop(env->stop);
+    env->stop = guarded_ = &stop;
+    std::exception_ptr thrown;
+    std::error_code code;
+    try {
+      require_working();
+      co_await std::move(work);
+    } catch (const error& failure) {
+      thrown = std::current_exception();
+      code = failure.code();
+    } catch (...) {
+      thrown = std::current_exception();
+    }
+    guarded_ = nullptr;
+    if (!thrown) co_return std::nullopt;
+
+    const bool stopped = code == errc::cancelled && stop.cancelled() && !caller.cancelled();
+    const group_failure own{report(rank_, thrown), rank_};
+    co_await give_up(own, timeout);
+    // A neighbour that has reported a failure may be gone, which is then not the cause.
+    const bool lost_peer = code == errc::peer_lost || code == errc::closed;
+    if (stopped || (lost_peer && failed_elsewhere_)) co_return failure_;
+    std::rethrow_exception(thrown);
   }
 
  private:
   static constexpr std::uint64_t no_limit = std::numeric_limits<std::uint64_t>::max();
-
-  struct notice {
-    std::int32_t code = 0;
-    std::int32_t failed_rank = no_rank;
-    std::uint64_t is_leave_message = 0;  // Not zero if the sender has left a working group.
-    // These two count the sender's collectives. Only older releases read `begun`.
-    std::uint64_t begun = 0;
-    std::uint64_t completed = 0;
-    std::uint64_t length = 0;
-    std::array<char, 1000> text{};
-
-    errc reason() const { return static_cast<errc>(error_from_peer(code, {}).code().value()); }
-
-    std::string_view description() const {
-      return {text.data(), std::min<std::size_t>(length, text.size())};
-    }
-  };
 
   struct split_child {
     std::weak_ptr<communicator> group;
@@ -228,19 +241,30 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
     peer_error_ = failure.code();
   }
 
-  void fail_as_left(int rank) {
-    fail(errc::closed, rank, concat(title(rank), " has left the group"));
+  group_failure departure(int rank) const {
+    return blame(rank, " has left the group", errc::closed);
   }
 
   void fail_if_peer_left() {
-    if (running_ != nullptr && completed_ >= collective_limit_) fail_as_left(first_to_leave_);
+    if (running_ != nullptr && completed_ >= collective_limit_) fail(departure(first_to_leave_));
+  }
+
+  task<> fail_and_wait(group_failure failure, duration timeout) {
+    // Yield first: a neighbour's failure notice may have arrived with the end of its channel.
+    co_await sleep({});
+    fail(failure);
+    co_await wait_until(changed_, [this] { return notices_pending_ == 0; }, clock::now() + timeout);
+  }
+
+  void on_failure(const group_failure& failure) {
+    if (working()) failed_elsewhere_ = true;
+    fail(failure);
+    if (guarded_ != nullptr) guarded_->cancel();
   }
 
   void on_notice(const notice& received, int from) {
     if (received.completed < last_split_.created_after) fail_last_split(received, from);
-    if (received.is_leave_message == 0) {
-      return fail(received.reason(), received.failed_rank, received.description());
-    }
+    if (received.failure) return on_failure(*received.failure);
     if (received.completed >= collective_limit_) return;
     collective_limit_ = received.completed;
     first_to_leave_ = from;
@@ -251,8 +275,8 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
     const std::shared_ptr<communicator> child = last_split_.group.lock();
     for (int rank = 0; child && rank < child->size(); ++rank) {
       if (last_split_.members[rank] != from) continue;
-      if (received.is_leave_message != 0) return child->fail_as_left(rank);
-      return child->fail(received.reason(), rank, received.description());
+      if (!received.failure) return child->on_failure(child->departure(rank));
+      return child->on_failure({received.failure->cause, rank});
     }
   }
 
@@ -263,34 +287,40 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
   }
 
   /// Each send has been submitted when this returns, so the space may then be closed.
-  void notify_neighbours() {
-    notice_.begun = begun_;
-    notice_.completed = completed_;
+  void notify_neighbours(const notice& message) {
+    own_notice_ = message.encode();
     for (int other = 0; other < size(); ++other) {
-      if (links_[other]) {
-        loop_->spawn_background(send_notice(shared_from_this(), other), background_);
-      }
+      if (!links_[other]) continue;
+      const bool at_fault = message.failure && message.failure->rank == other;
+      loop_->spawn_background(send_notice(shared_from_this(), other, !at_fault), background_);
     }
   }
 
   static task<> receive_notice(std::shared_ptr<communicator> self, int from) {
-    notice received;
-    const bytes buffer = std::as_writable_bytes(std::span(&received, 1));
-    const auto length = co_await attempt(self->link(from).recv(buffer, tag_for(traffic::notice)));
-    if (length) self->on_notice(received, from);
+    std::string data(notice::longest, '\0');
+    try {
+      const bytes buffer = std::as_writable_bytes(std::span(data));
+      const std::size_t length = co_await self->link(from).recv(buffer, tag_for(traffic::notice));
+      self->on_notice(notice::decode(data.substr(0, length)), from);
+    } catch (const error& failure) {
+      // The end of the channel is a fault only if a collective needs it.
+      if (failure.code() != errc::protocol_error && failure.code() != errc::message_too_long)
+        co_return;
+      self->on_failure(
+          self->blame(from, concat(" broke the protocol: ", failure.what()), errc::protocol_error));
+    }
   }
 
-  static task<> send_notice(std::shared_ptr<communicator> self, int to) {
-    const int awaited = to == self->notice_.failed_rank ? 0 : 1;
-    self->notices_pending_ += awaited;
+  static task<> send_notice(std::shared_ptr<communicator> self, int to, bool awaited) {
+    if (awaited) ++self->notices_pending_;
     try {
-      const const_bytes message = std::as_bytes(std::span(&self->notice_, 1));
+      const const_bytes message = std::as_bytes(std::span(self->own_notice_));
       co_await self->link(to).send(message, tag_for(traffic::notice), priority::urgent);
       co_await self->link(to).flush();
     } catch (const error&) {
       // The neighbour is gone, so it does not need the notice.
     }
-    self->notices_pending_ -= awaited;
+    if (awaited) --self->notices_pending_;
     self->changed_.notify_all();
   }
 
@@ -303,7 +333,7 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
   channel_table links_;
   std::shared_ptr<cancel_source> background_;
   cancel_source* running_ = nullptr;
-  std::uint64_t begun_ = 0;
+  cancel_source* guarded_ = nullptr;
   std::uint64_t completed_ = 0;
   bool left_ = false;
 
@@ -315,7 +345,8 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
   int error_peer_ = no_rank;
   std::error_code peer_error_;
   std::optional<error> failure_;
-  notice notice_;
+  bool failed_elsewhere_ = false;  // Whether `failure_` came in a notice.
+  std::string own_notice_;
   int notices_pending_ = 0;
   signal changed_;
 };

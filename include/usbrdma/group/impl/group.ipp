@@ -124,8 +124,8 @@ task<> group::end(channel& peer, bool joined) {
 
 context& detail::context_of(const group& ranks) noexcept { return *ranks.split_context_->owner; }
 
-detail::weak_channel detail::weak_peer(const group& ranks, int rank) {
-  return ranks.comm().weak_peer(rank);
+detail::communicator& detail::communicator_of(const group& ranks) noexcept {
+  return ranks.comm();
 }
 
 }  // namespace usbrdma::inline USBRDMA_ABI

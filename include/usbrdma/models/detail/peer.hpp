@@ -2,10 +2,10 @@
 
 // The protocol of `sync`, `serve` and `pull`.
 //
-// Control messages steer a transfer. Each starts with the version and its kind, and a `failure` may
-// come in place of any other. Contents move a chunk at a time: the receiver asks for one and says
-// what it holds in that place, the sender answers with the right hash, and the bytes follow unless
-// the receiver holds them. So nothing has to be hashed before the first byte moves.
+// Control messages steer a transfer. Each starts with the version and its kind, and a store may
+// send a `failure` in place of any other. Contents move a chunk at a time: the receiver asks for
+// one and says what it holds in that place, the sender answers with the right hash, and the bytes
+// follow unless the receiver holds them. So nothing has to be hashed before the first byte moves.
 
 #include <array>
 #include <chrono>

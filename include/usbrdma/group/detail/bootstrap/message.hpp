@@ -14,8 +14,9 @@
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
-/// The version of all messages between the ranks of a group, collectives included.
-inline constexpr std::uint32_t group_version = 1;
+/// The version of `bootstrap_message`. Ranks that differ in it cannot even fail together, so other
+/// changes raise `group_version` instead.
+inline constexpr std::uint32_t bootstrap_version = 1;
 
 struct bootstrap_message {
   enum class kind : std::uint8_t {
@@ -39,9 +40,9 @@ struct bootstrap_message {
   static bootstrap_message decode(std::string data) {
     record_reader fields(std::move(data));
     const auto version = fields.get<std::uint32_t>("version");
-    if (version != group_version) {
+    if (version != bootstrap_version) {
       throw error(errc::version_mismatch, concat("the peer forms groups by version ", version,
-                                                 ", and this rank by version ", group_version,
+                                                 ", and this rank by version ", bootstrap_version,
                                                  ": run the same release of usbrdma on both"));
     }
     return {fields.get("kind", kind::abort), fields.get<std::int32_t>("number"),
@@ -50,7 +51,7 @@ struct bootstrap_message {
 
   std::shared_ptr<const std::string> encode() const {
     record_writer fields;
-    fields.put(group_version).put(what).put(number).put(join_id).put(text);
+    fields.put(bootstrap_version).put(what).put(number).put(join_id).put(text);
     return std::make_shared<const std::string>(fields.data());
   }
 

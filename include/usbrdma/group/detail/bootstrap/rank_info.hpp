@@ -12,6 +12,9 @@
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
+/// The version of all that ranks exchange after their `rank_info`: collectives, notices and `sync`.
+inline constexpr std::uint32_t group_version = 2;
+
 inline constexpr std::size_t longest_problem = 2048;
 
 /// Who a rank is, and where it listens.
@@ -29,7 +32,12 @@ struct rank_info {
     found.routed = fields.get<socket_address::octets>("routed address");
     found.subnets.resize(fields.get<std::uint32_t>("address count", max_subnets));
     for (subnet& each : found.subnets) each = fields.get<subnet>("address");
-    return found;
+    const std::uint32_t version = fields.at_end() ? 1 : fields.get<std::uint32_t>("version");
+    if (version == group_version) return found;
+    throw error(errc::version_mismatch,
+                concat(found.where.name, " forms groups by version ", version,
+                       ", and this rank by version ", group_version,
+                       ": run the same release of usbrdma on both"));
   }
 
   std::string encode() const {
@@ -38,7 +46,7 @@ struct rank_info {
     fields.put(static_cast<std::uint8_t>(local)).put(routed);
     fields.put(static_cast<std::uint32_t>(subnets.size()));
     for (const subnet& each : subnets) fields.put(each);
-    return fields.data();
+    return fields.put(group_version).data();
   }
 
   rank_location where;

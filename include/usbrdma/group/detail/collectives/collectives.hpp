@@ -8,7 +8,6 @@
 #include <exception>
 #include <memory>
 
-#include <usbrdma/core/detail/shield.hpp>
 #include <usbrdma/group/detail/collectives/pipeline.hpp>
 #include <usbrdma/group/detail/collectives/shm_all_reduce.hpp>
 #include <usbrdma/group/detail/collectives/signature_exchange.hpp>
@@ -48,7 +47,13 @@ class collectives : immovable {
       failure = std::current_exception();
     }
     if (failure) {
-      co_await shield(self->give_up(request.what, reached, failure, env->stop->cancelled()));
+      using namespace std::chrono_literals;
+      const std::string_view name = name_of(request.what.kind);
+      const bool stopped = env->stop->cancelled();
+      const group_failure cause = self->explain(name, reached, failure, stopped);
+      co_await group.give_up(cause, stopped ? 20ms : 1000ms);
+      if (stopped || group.left()) throw cancellation(name);
+      group.require_working();
     }
     if (argument_error != nullptr) {
       throw error(errc::invalid_argument, concat(name_of(request.what.kind), ": ", argument_error,
@@ -91,7 +96,7 @@ class collectives : immovable {
   task<> take_turn(const call& request, progress& reached) {
     environment* env = co_await this_environment{};
     const std::uint64_t sequence = started_++;
-    while (sequence != group_->completed() && group_->working()) co_await next_turn_.wait();
+    while (sequence != group_->completed() && group_->working()) co_await group_->changed().wait();
     group_->require_working();
 
     if (group_->size() > 1) {
@@ -109,49 +114,35 @@ class collectives : immovable {
       copy_whole(request.out, request.in);
     }
     group_->count_completed();
-    next_turn_.notify_all();
   }
 
   task<> move_data(const call& request) {
     return shm_.takes(request) ? shm_.all_reduce(request) : pipeline_.run(request);
   }
 
-  /// Fails the group, and throws what the caller is to see.
-  task<> give_up(signature what, const progress& reached, std::exception_ptr failure,
-                 bool stopped) {
-    using namespace std::chrono_literals;
-    const std::string_view name = name_of(what.kind);
-    // Yield first: a neighbour's failure notice may have arrived with the end of its channel.
-    co_await sleep({});
-    if (reached.timed_out) {
-      fail_as_timed_out(name, reached.exchanged);
-    } else if (stopped) {
-      const int self = group_->rank();
-      group_->fail(errc::peer_lost, self, concat(group_->title(self), " cancelled its ", name));
-    } else {
-      try {
-        std::rethrow_exception(failure);
-      } catch (const std::exception& cause) {
-        group_->fail_from_exception(cause);
-      }
+  /// What the group is told when the collective `name` has thrown `failure`.
+  [[gnu::cold]] group_failure explain(std::string_view name, const progress& reached,
+                                      const std::exception_ptr& failure, bool stopped) const {
+    if (reached.timed_out) return explain_timeout(name, reached.exchanged);
+    if (stopped) return group_->blame(group_->rank(), concat(" cancelled its ", name));
+    try {
+      std::rethrow_exception(failure);
+    } catch (const std::exception& cause) {
+      return group_->explain(cause);
     }
-    next_turn_.notify_all();
-    co_await group_->wait_for_notices(stopped ? 20ms : 1s);
-    if (stopped || group_->left()) throw cancellation(name);
-    group_->require_working();
   }
 
-  void fail_as_timed_out(std::string_view name, bool exchanged) {
+  group_failure explain_timeout(std::string_view name, bool exchanged) const {
     const std::vector<int> missing = exchanged ? std::vector<int>() : signatures_.missing_ranks();
     if (missing.empty()) {
-      return group_->fail(errc::timed_out, no_rank,
-                          concat(name, " did not end within ", timeout_,
-                                 ", although every rank called it. Raise "
-                                 "USBRDMA_COLLECTIVE_TIMEOUT_MS if it needs longer"));
+      return {{errc::timed_out, concat(name, " did not end within ", timeout_,
+                                       ", although every rank called it. Raise "
+                                       "USBRDMA_COLLECTIVE_TIMEOUT_MS if it needs longer")},
+              no_rank};
     }
     const std::string who = missing.size() == 1 ? group_->title(missing[0]) : list_ranks(missing);
-    group_->fail(errc::timed_out, missing[0],
-                 concat(who, " did not call ", name, " within ", timeout_));
+    return {{errc::timed_out, concat(who, " did not call ", name, " within ", timeout_)},
+            missing[0]};
   }
 
   std::shared_ptr<communicator> group_;
@@ -163,7 +154,6 @@ class collectives : immovable {
   shm_all_reduce shm_;
 
   std::uint64_t started_ = 0;
-  signal next_turn_;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

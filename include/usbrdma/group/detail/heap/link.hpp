@@ -5,10 +5,6 @@
 // Requests are messages with one tag, so the channel delivers each exactly once and in order,
 // whatever happens to its lanes. That is all that atomics and signals need. Replies have a tag and
 // a reader of their own, which never sends: two ranks that flood each other cannot deadlock.
-//
-// When a heap fails, each side ends both tags with an empty message. Older releases receive and
-// discard until they see it. This release leaves the discarding to the heap's group, which drops
-// unread messages.
 
 #include <algorithm>
 #include <cstring>
@@ -22,7 +18,6 @@
 #include <usbrdma/core/detail/signal.hpp>
 #include <usbrdma/core/when.hpp>
 #include <usbrdma/group/detail/heap/memory.hpp>
-#include <usbrdma/group/detail/weak_channel.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -41,11 +36,6 @@ class heap_link : immovable {
       if (size < sizeof request) throw protocol_violation("a request is too short");
       std::memcpy(&request, message.data(), sizeof request);
       const const_bytes data = const_bytes(message).first(size).subspan(sizeof request);
-      if (request.left != 0) {
-        const std::string_view why(reinterpret_cast<const char*>(data.data()), data.size());
-        leave_reason_ = printable(why);
-        throw error(errc::peer_lost, leave_reason_);
-      }
       const heap_reply reply{request.reply_id, memory_->apply(request, data)};
       changed_->notify_all();
       if (reply.id != 0) co_await peer_->send_value(reply, tag{reply_tag});
@@ -58,7 +48,6 @@ class heap_link : immovable {
       heap_reply reply;
       const bytes buffer = std::as_writable_bytes(std::span(&reply, 1));
       const std::size_t size = co_await peer_->recv(buffer, tag{reply_tag});
-      if (size == 0) continue;  // The peer has ended the tag. Its last request says why.
       if (size < sizeof reply || reply.id > last_id_) {
         throw protocol_violation("a reply has no request");
       }
@@ -131,27 +120,6 @@ class heap_link : immovable {
     while (!arrays_.empty()) co_await revoke(arrays_.begin()->first);
   }
 
-  /// Why the peer left the heap, if it did.
-  const std::string& leave_reason() const noexcept { return leave_reason_; }
-
-  /// Tells the peer not to wait for us. If the channel has no credit, this waits until the peer
-  /// reads.
-  static task<> leave(weak_channel peer, std::string why) {
-    heap_request request;
-    request.left = 1;
-    const std::string message =
-        std::string(reinterpret_cast<const char*>(&request), sizeof request) + why.substr(0, 1024);
-    co_await peer.send(std::as_bytes(std::span(message)), tag{request_tag});
-    co_await peer.flush();
-  }
-
-  /// Sends the empty message that ends each tag. Call it after `leave`, once the link is idle.
-  static task<> end_both_tags(weak_channel peer) {
-    // A failure is ignored: a peer that is gone does not need these messages.
-    [[maybe_unused]] const auto outcome =
-        co_await attempt(when_all(peer.send({}, tag{request_tag}), peer.send({}, tag{reply_tag})));
-  }
-
  private:
   // Each array has a tag of its own, above these two.
   static constexpr std::uint64_t request_tag = 0;
@@ -220,7 +188,6 @@ class heap_link : immovable {
   heap_memory* memory_;
   signal* changed_;
   std::string step_ = concat("symmetric heap of ", printable(peer_->peer_id()));
-  std::string leave_reason_;
   std::map<std::uint64_t, shared_array> arrays_;
   std::vector<std::vector<std::byte>> spare_buffers_;
   list<pending_call, heap_link> calls_;

@@ -43,9 +43,7 @@ struct heap_request {
   std::uint64_t reply_id = 0;  ///< Zero for no reply.
   heap_atomic atomic = heap_atomic::none;
   std::uint8_t word_size = 0;
-  /// Not zero if the sender has left the heap. The data then says why.
-  std::uint8_t left = 0;
-  std::uint8_t unused[5]{};
+  std::uint8_t unused[6]{};
 };
 
 struct heap_reply {

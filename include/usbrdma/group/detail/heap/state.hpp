@@ -6,19 +6,17 @@
 #include <chrono>
 #include <exception>
 #include <map>
-#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include <usbrdma/core/detail/shield.hpp>
 #include <usbrdma/core/result.hpp>
 #include <usbrdma/core/scope.hpp>
 #include <usbrdma/core/when.hpp>
+#include <usbrdma/group/detail/communicator.hpp>
 #include <usbrdma/group/detail/heap/link.hpp>
 #include <usbrdma/group/group.hpp>
 #include <usbrdma/io/context.hpp>
-#include <usbrdma/io/timeout.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -41,26 +39,17 @@ class heap_state : immovable {
     auto serve_and_run = [&](scope& servers) -> task<> {
       co_await agree(step::open, heap_version);
       for (auto& [rank, link] : links_) {
-        servers.spawn(watch(link, link.serve()));
-        servers.spawn(watch(link, link.collect_replies()));
+        servers.spawn(watch(link.serve()));
+        servers.spawn(watch(link.collect_replies()));
       }
       co_await std::move(body);
       co_await close();
       servers.request_stop();
     };
-    std::exception_ptr failure;
-    try {
-      co_await with_scope(serve_and_run);
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    if (failure) {
-      if (!first_failure_) co_await leave(failure);
-      for (const auto& [rank, link] : links_) {
-        in_background(heap_link::end_both_tags(weak_peer(ranks_, rank)));
-      }
-      std::rethrow_exception(first_failure_);
-    }
+    // A neighbour that is busy for longer than the timeout gets the notice when it next reads.
+    const std::optional<error> cause = co_await communicator_of(ranks_).guard(
+        with_scope(serve_and_run), &failure_to_report, std::chrono::seconds(1));
+    if (cause) throw in_collective_ ? *cause : error(errc::peer_lost, cause->what());
     co_await ranks_.close();
   }
 
@@ -128,11 +117,6 @@ class heap_state : immovable {
   enum class step : std::uint64_t { open, allocate, free, barrier, close };
   enum class step_status : std::uint64_t { ready, failed };
 
-  struct leave_progress {
-    int pending = 0;
-    signal sent;
-  };
-
   struct step_info {
     step what;
     std::uint64_t number;
@@ -158,7 +142,9 @@ class heap_state : immovable {
     ++steps_taken_;
     const std::array<step_info, 1> own{{{what, number, type, state}}};
     std::vector<step_info> all(static_cast<std::size_t>(ranks_.size()));
+    in_collective_ = true;
     co_await ranks_.all_gather(own, all);
+    in_collective_ = false;
     for (std::size_t rank = 0; rank < all.size(); ++rank) {
       const step_info& other = all[rank];
       if (other.what != all[0].what || other.number != all[0].number || other.type != all[0].type) {
@@ -184,66 +170,33 @@ class heap_state : immovable {
     for (auto& [rank, link] : links_) co_await link.revoke_all();
     // A revocation that the peer does not answer fences RDMA lanes, so no rank leaves until all
     // revocations have ended.
-    closing_ = true;
+    closing_ = in_collective_ = true;
     co_await ranks_.barrier();
   }
 
   // Runs `server`, and if it fails, tells the neighbours before the failure stops the body.
   // Stopping the body may cancel a collective, and the neighbours would otherwise report this rank
   // as the cause.
-  task<> watch(const heap_link& link, task<> server) {
-    const environment* env = co_await this_environment{};
+  task<> watch(task<> server) {
     const result<> outcome = co_await attempt(std::move(server));
-    // Closing the joined group also cancels a server, and then the body has yet to be stopped.
-    const bool stopped = outcome.code() == errc::cancelled && env->stop->cancelled();
-    if (stopped || first_failure_) co_return;
     // A peer that left the last barrier before us may have exited already, which is no failure.
-    if (closing_ && link.leave_reason().empty()) co_return;
-    co_await leave(std::make_exception_ptr(outcome.error()));
+    if (closing_) co_return;
+    if (outcome.code() == errc::cancelled) outcome.value();
+    // Yield first: a neighbour's failure notice may have arrived with the end of its channel.
+    co_await ctx_->sleep(std::chrono::seconds(0));
+    const error cause = failure_to_report(ranks_.rank(), std::make_exception_ptr(outcome.error()));
+    communicator_of(ranks_).fail({cause, ranks_.rank()});
     outcome.value();
   }
 
-  /// Tells the neighbours, which tell theirs, so that none waits for a signal that will not come.
-  task<> leave(std::exception_ptr failure) {
-    first_failure_ = failure;
-    const std::string why = leave_reason();
-    const auto progress = std::make_shared<leave_progress>();
-    for (const auto& [rank, link] : links_) {
-      in_background(send_leave_message(weak_peer(ranks_, rank), why, progress));
-    }
-    // A neighbour that is busy for longer still gets the message when it next reads.
-    const auto all_sent = [&progress] { return progress->pending == 0; };
-    co_await shield(wait_until(progress->sent, all_sent, clock::now() + std::chrono::seconds(1)));
-  }
-
-  static task<> send_leave_message(weak_channel peer, std::string why,
-                                   std::shared_ptr<leave_progress> progress) {
-    ++progress->pending;
+  static error failure_to_report(int rank, std::exception_ptr failure) {
+    const std::string start = concat("rank ", rank, " left the symmetric heap: ");
     try {
-      co_await heap_link::leave(peer, why);
-    } catch (const error&) {
-      // The neighbour is gone, so it does not need the message.
-    }
-    --progress->pending;
-    progress->sent.notify_all();
-  }
-
-  void in_background(task<> work) {
-    event_loop& loop = loop_of(*ctx_);
-    loop.spawn_background(std::move(work), loop.make_background_stop());
-  }
-
-  std::string leave_reason() const {
-    for (const auto& [rank, link] : links_) {
-      if (!link.leave_reason().empty()) return link.leave_reason();
-    }
-    const std::string start = concat("rank ", ranks_.rank(), " left the symmetric heap: ");
-    try {
-      std::rethrow_exception(first_failure_);
+      std::rethrow_exception(std::move(failure));
     } catch (const std::exception& cause) {
-      return start + cause.what();
+      return {errc::peer_lost, start + cause.what()};
     } catch (...) {
-      return start + "an exception was thrown";
+      return {errc::peer_lost, start + "an exception was thrown"};
     }
   }
 
@@ -280,7 +233,7 @@ class heap_state : immovable {
   std::map<int, heap_link> links_;
   std::uint64_t steps_taken_ = 0;
   bool closing_ = false;
-  std::exception_ptr first_failure_;
+  bool in_collective_ = false;  // It stays set if the collective fails.
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail
