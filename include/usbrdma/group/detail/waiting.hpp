@@ -2,16 +2,15 @@
 
 // Waiting for a condition, with an optional deadline.
 
-#include <concepts>
-
+#include <usbrdma/core/detail/functional.hpp>
 #include <usbrdma/core/detail/signal.hpp>
 #include <usbrdma/io/timeout.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
 /// Waits until `holds()`, which is checked whenever `changed` is notified, or until `deadline`.
-template <std::predicate Condition>
-task<> wait_until(signal& changed, Condition holds, time_point deadline = never) {
+inline task<> wait_until(signal& changed, std::function<bool()> holds,
+                         time_point deadline = never) {
   environment* env = co_await this_environment{};
   time_limit alarm(*env, saturate(deadline - clock::now()));
   env->stop = &alarm.stop();

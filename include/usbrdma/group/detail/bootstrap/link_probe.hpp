@@ -4,9 +4,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <vector>
 
 #include <usbrdma/channel/channel.hpp>
-#include <usbrdma/core/detail/nursery.hpp>
+#include <usbrdma/core/when.hpp>
 #include <usbrdma/io/context.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
@@ -49,7 +50,7 @@ class link_probe {
 
   task<measurement> follow(channel& link) {
     for (;;) {
-      const auto blocks = co_await link.recv_value<std::uint32_t>(control_tag);
+      auto blocks = co_await link.recv_value<std::uint32_t>(control_tag);
       if (blocks > most_blocks) break;
       co_await burst(link, blocks, false);
       co_await link.send_value(blocks, control_tag);
@@ -74,14 +75,11 @@ class link_probe {
     co_return clock::now() - start;
   }
 
-  task<> burst(channel& link, std::uint32_t blocks, bool sending) {
-    const environment* env = co_await this_environment{};
-    nursery workers(*env);
-    for (std::uint32_t worker = 0; worker < in_flight; ++worker) {
-      workers.start(move_blocks(link, blocks, sending), nullptr);
-    }
-    co_await workers.join();
-    workers.rethrow_cancellation();
+  /// Counts `blocks` down to zero.
+  task<> burst(channel& link, std::uint32_t& blocks, bool sending) {
+    std::vector<task<>> workers;
+    while (workers.size() < in_flight) workers.push_back(move_blocks(link, blocks, sending));
+    return when_all(std::move(workers));
   }
 
   // Every block holds only zeros, so all the transfers can share one buffer.

@@ -168,10 +168,15 @@ class wireup : immovable {
 
   task<> identify(channel link) {
     channel forming = in_space(link, forming_space);
-    const result<hello_message> hello = co_await attempt(forming.recv_value<hello_message>());
-    if (!hello || hello.value().to != own_.join_id) co_return;
+    hello_message hello{};
+    try {
+      hello = co_await forming.recv_value<hello_message>();
+    } catch (const error&) {
+      co_return;  // If the caller is one of our ranks, the bootstrap reports its failure.
+    }
+    if (hello.to != own_.join_id) co_return;
     for (int rank = 0; rank < self_->size; ++rank) {
-      if (infos_[rank].join_id != hello.value().from || channels_[rank]) continue;
+      if (infos_[rank].join_id != hello.from || channels_[rank]) continue;
       channels_[rank] = std::move(link);
       accepted_.notify_all();
       co_return;
