@@ -97,19 +97,6 @@ class store : immovable {
     }
   }
 
-  static void check_range(chunk extent, const manifest& list) {
-    if (extent.file >= list.entries.size() || list.entries[extent.file].is_folder()) {
-      throw error(errc::out_of_range, concat("the model has no file number ", extent.file));
-    }
-    const entry& file = list.entries[extent.file];
-    if (fits(extent.offset, extent.size, file.size) &&
-        fits(extent.offset % chunk_size, extent.size, chunk_size)) {
-      return;
-    }
-    throw error(errc::out_of_range, concat(extent.size, " bytes at offset ", extent.offset,
-                                           " are not within one chunk of ", quote(file.name)));
-  }
-
   context* ctx_;
   fs::path folder_;
   hasher hasher_;

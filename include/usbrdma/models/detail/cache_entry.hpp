@@ -17,6 +17,38 @@ namespace usbrdma::inline USBRDMA_ABI::detail::weights {
 
 /// What a cache knows about one model.
 struct cache_record {
+  static constexpr std::string_view magic = "usbrdma cache\n";
+  static constexpr std::uint32_t version = 1;
+
+  /// Nothing if `text`, the contents of the file `path`, is damaged.
+  static std::optional<cache_record> decode(const std::string& text, const fs::path& path) {
+    if (text.size() < magic.size() + sizeof version + sizeof(digest) || !text.starts_with(magic)) {
+      return std::nullopt;
+    }
+    record_reader in(text.substr(magic.size()));
+    const auto found = in.get<std::uint32_t>("version");
+    if (found != version) {
+      throw error(errc::version_mismatch,
+                  concat(quote_path(path), " has version ", found, ", and this program reads ",
+                         version, ". Upgrade it, or use another cache folder."));
+    }
+    const auto checksum = in.get<digest>("checksum");
+    const std::size_t header = magic.size() + sizeof version + sizeof checksum;
+    if (checksum != digest_of(std::string_view(text).substr(header))) return std::nullopt;
+    return cache_record{in.get_text("store", text.size()), manifest::read(in),
+                        in.get<digest>("fingerprint")};
+  }
+
+  std::string encode() const {
+    record_writer body;
+    body.put(store);
+    list.write(body);
+    body.put(fingerprint);
+    record_writer header;
+    header.put(version).put(digest_of(body.data()));
+    return concat(magic, header.data(), body.data());
+  }
+
   /// The address that it was last pulled from.
   std::string store;
   /// As the store listed it.
@@ -35,8 +67,6 @@ struct cache_record {
 /// no bytes that are not accounted for.
 class cache_entry {
  public:
-  static constexpr std::uint32_t version = 1;
-
   /// All the shards of a split GGUF name one entry.
   static cache_entry named(const fs::path& cache, std::string name) {
     if (const std::optional<shard_name> shard = shard_name::parse(name)) name = shard->sibling(1);
@@ -84,33 +114,12 @@ class cache_entry {
 
   /// Nothing if there is no record, or a damaged one.
   std::optional<cache_record> read() const {
-    const std::string text = read_record_file();
-    if (text.size() < magic.size() + sizeof version + sizeof(digest) || !text.starts_with(magic)) {
-      return std::nullopt;
-    }
-    record_reader in(text.substr(magic.size()));
-    const auto found = in.get<std::uint32_t>("version");
-    if (found != version) {
-      throw error(errc::version_mismatch, concat(quote_path(record_path()), " has version ", found,
-                                                 ", and this program reads ", version,
-                                                 ". Upgrade it, or use another cache folder."));
-    }
-    const auto checksum = in.get<digest>("checksum");
-    const std::size_t header = magic.size() + sizeof version + sizeof checksum;
-    if (checksum != digest_of(std::string_view(text).substr(header))) return std::nullopt;
-    return cache_record{in.get_text("store", text.size()), manifest::read(in),
-                        in.get<digest>("fingerprint")};
+    return cache_record::decode(read_record_file(), record_path());
   }
 
   void write(const cache_record& record) const {
-    record_writer body;
-    body.put(record.store);
-    record.list.write(body);
-    body.put(record.fingerprint);
-    record_writer header;
-    header.put(version).put(digest_of(body.data()));
     make_folders(folder_);
-    replace_record_file(concat(magic, header.data(), body.data()));
+    replace_record_file(record.encode());
   }
 
   /// Changes when any of the model's files is written to, replaced or removed. Unlike a source's
@@ -155,8 +164,6 @@ class cache_entry {
   }
 
  private:
-  static constexpr std::string_view magic = "usbrdma cache\n";
-
   cache_entry(fs::path folder, std::uint64_t key) : folder_(std::move(folder)), key_(key) {}
 
   static bool is_label_letter(char letter) {

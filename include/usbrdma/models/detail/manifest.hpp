@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <usbrdma/core/detail/record.hpp>
+#include <usbrdma/memory/remote.hpp>
 #include <usbrdma/models/detail/names.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail::weights {
@@ -129,6 +130,20 @@ struct chunk {
 
   bool operator==(const chunk&) const = default;
 };
+
+/// Throws unless `extent`, which a client asks for, lies within one chunk of a file in `list`.
+inline void check_range(chunk extent, const manifest& list) {
+  if (extent.file >= list.entries.size() || list.entries[extent.file].is_folder()) {
+    throw error(errc::out_of_range, concat("the model has no file number ", extent.file));
+  }
+  const entry& file = list.entries[extent.file];
+  if (fits(extent.offset, extent.size, file.size) &&
+      fits(extent.offset % chunk_size, extent.size, chunk_size)) {
+    return;
+  }
+  throw error(errc::out_of_range, concat(extent.size, " bytes at offset ", extent.offset,
+                                         " are not within one chunk of ", quote(file.name)));
+}
 
 /// Yields every chunk of a manifest, in the same order on every rank.
 class chunk_cursor {

@@ -50,6 +50,14 @@ inline record_writer start_message(message_kind kind) {
   return out;
 }
 
+/// Reads what `start_message` wrote.
+inline message_kind read_kind(record_reader& in) {
+  const auto version = in.get<std::uint32_t>("version");
+  if (version == protocol_version) return in.get("message kind", message_kind::failure);
+  throw error(errc::version_mismatch, concat("it has version ", version, " of the model protocol",
+                                             ", and this side has version ", protocol_version));
+}
+
 /// The other end of a transfer.
 class peer {
  public:
@@ -129,13 +137,6 @@ class peer {
 
  private:
   static constexpr std::size_t max_message_size = 32 << 10;
-
-  static message_kind read_kind(record_reader& in) {
-    const auto version = in.get<std::uint32_t>("version");
-    if (version == protocol_version) return in.get("message kind", message_kind::failure);
-    throw error(errc::version_mismatch, concat("it has version ", version, " of the model protocol",
-                                               ", and this side has version ", protocol_version));
-  }
 
   channel* wire_;
   std::string name_;

@@ -13,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include <usbrdma/group/detail/bootstrap/connection.hpp>
 #include <usbrdma/group/detail/bootstrap/reach.hpp>
 #include <usbrdma/group/detail/bootstrap/root.hpp>
 #include <usbrdma/group/detail/launch/join_settings.hpp>

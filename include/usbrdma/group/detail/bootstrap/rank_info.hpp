@@ -7,14 +7,15 @@
 #include <vector>
 
 #include <usbrdma/core/detail/record.hpp>
-#include <usbrdma/group/detail/bootstrap/reach.hpp>
 #include <usbrdma/group/topology.hpp>
+#include <usbrdma/io/detail/net/interfaces.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
 /// The version of all that ranks exchange after their `rank_info`: collectives, notices and `sync`.
 inline constexpr std::uint32_t group_version = 2;
 
+inline constexpr std::size_t max_subnets = 256;
 inline constexpr std::size_t longest_problem = 2048;
 
 /// Who a rank is, and where it listens.

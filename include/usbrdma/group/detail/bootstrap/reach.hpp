@@ -21,8 +21,6 @@
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
-inline constexpr std::size_t max_subnets = 256;
-
 /// Whether this is an IPv6 link-local address, which does not identify the cable that it is on.
 inline bool is_scoped(const subnet& network) noexcept {
   return !network.address().is_v4() && network.address().is_link_local();
