@@ -15,8 +15,8 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 class link_probe {
  public:
   struct measurement {
-    std::uint64_t bytes_per_second = 0;
-    std::uint64_t round_trip_nanoseconds = 0;
+    std::int64_t bytes_per_second = 0;
+    std::int64_t round_trip_nanoseconds = 0;
   };
 
   explicit link_probe(context& owner) : block_(owner.allocate<std::byte>(block_size)) {}
@@ -40,9 +40,8 @@ class link_probe {
       rate = std::max(rate, static_cast<double>(blocks * block_size) / seconds);
       --samples;
     }
-    const measurement found{
-        static_cast<std::uint64_t>(rate),
-        static_cast<std::uint64_t>(std::chrono::nanoseconds(round_trip).count())};
+    const measurement found{static_cast<std::int64_t>(rate),
+                            std::chrono::nanoseconds(round_trip).count()};
     co_await link.send_value(end_marker, control_tag);
     co_await link.send_value(found, control_tag);
     co_return found;
@@ -56,7 +55,9 @@ class link_probe {
       co_await link.send_value(blocks, control_tag);
     }
     const auto found = co_await link.recv_value<measurement>(control_tag);
-    co_return found;
+    if (found.bytes_per_second >= 0 && found.round_trip_nanoseconds >= 0) co_return found;
+    throw error(errc::protocol_error,
+                concat(printable(link.peer_id()), " reports a negative rate or round trip"));
   }
 
  private:

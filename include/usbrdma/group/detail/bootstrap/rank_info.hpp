@@ -70,17 +70,20 @@ inline void put_link(record_writer& fields, const link_info& link) {
 }
 
 inline link_info get_link(record_reader& fields) {
+  const auto figure = [&fields](const char* name) {
+    return fields.get<std::int64_t>(name, INT64_MAX);
+  };
   link_info link;
-  link.rate = static_cast<double>(fields.get<std::uint64_t>("rate"));
-  link.round_trip = std::chrono::nanoseconds(fields.get<std::int64_t>("round trip"));
+  link.rate = static_cast<double>(figure("rate"));
+  link.round_trip = std::chrono::nanoseconds(figure("round trip"));
   link.lanes.resize(fields.get<std::uint32_t>("lane count", 1024));
   for (lane_info& lane : link.lanes) {
     lane.name = printable(fields.get_text("lane"));
     lane.peer_name = printable(fields.get_text("far end"));
     lane.kind = fields.get("lane kind", lane_kind::shm);
     lane.state = fields.get("lane state", lane_state::down);
-    lane.rate = static_cast<double>(fields.get<std::uint64_t>("lane rate"));
-    lane.round_trip = std::chrono::nanoseconds(fields.get<std::int64_t>("lane round trip"));
+    lane.rate = static_cast<double>(figure("lane rate"));
+    lane.round_trip = std::chrono::nanoseconds(figure("lane round trip"));
   }
   return link;
 }
