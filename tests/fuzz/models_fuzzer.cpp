@@ -1,0 +1,139 @@
+// Bytes from a store, a client or a cache into the decoders of the model protocol.
+#include <usbrdma/models/detail/cache_entry.hpp>
+#include <usbrdma/models/detail/peer.hpp>
+
+#include "fuzz/damage.hpp"
+
+namespace usbrdma::inline USBRDMA_ABI::detail::weights {
+namespace {
+
+void check_error(const error& failure) {
+  ensure(printable(failure.what()) == failure.what(), "a peer cannot forge a line of the log");
+  ensure(failure.code() && failure.code() != errc::cancelled, "a peer cannot forge a stop request");
+}
+
+manifest folder() {
+  return {"",
+          {{"ab", entry_kind::folder, 0, 1},
+           {"ab/cd", entry_kind::file, (2 * chunk_size) + 5, 2},
+           {"b.usbrdma-0.part", entry_kind::program, 0, 3}}};
+}
+
+manifest shards() {
+  return {"m-00002-of-00002.gguf",
+          {{"m-00001-of-00002.gguf", entry_kind::file, 9, 1},
+           {"m-00002-of-00002.gguf", entry_kind::file, 9, 2}}};
+}
+
+std::string encoded(const manifest& list) {
+  record_writer out;
+  list.write(out);
+  return out.data();
+}
+
+void check_name(const std::string& name) {
+  const fs::path path = fs::path("/top") / name;
+  ensure(path.native().starts_with("/top/") && path.has_filename() &&
+             path.lexically_normal().native() == path.native() && name.find('\0') == name.npos,
+         "a name stays inside its folder, and has one spelling");
+  const fs::path part = partial_path(path);
+  ensure(part.parent_path() == path.parent_path() && !is_plain_name(part.filename().native()),
+         "a part file lies beside its file, under a name that no model can have");
+}
+
+void check_manifest(const manifest& list) {
+  std::uint64_t room = manifest::max_bytes;
+  for (const entry& each : list.entries) {
+    check_name(each.name);
+    ensure(list.find(each.name) == &each, "names are sorted and unique");
+    ensure(each.size <= room, "the sizes have a bounded sum");
+    room -= each.size;
+  }
+  ensure(list.is_folder() || list.find(list.named_file) != nullptr, "the named file is listed");
+  chunk_cursor chunks(list);
+  for (int count = 0; count < 8; ++count) {
+    const std::optional<chunk> next = chunks.next();
+    if (!next) break;
+    try {
+      check_range(*next, list);
+    } catch (const error&) {
+      panic("a store refuses a chunk of its own model");
+    }
+  }
+}
+
+void read_manifest(fuzz::input& input) {
+  const std::string valid = encoded(input.below(2) == 0 ? folder() : shards());
+  record_reader in(damage(valid, input));
+  const manifest list = manifest::read(in);
+  ensure(in.data().starts_with(encoded(list)), "a manifest is encoded as it came");
+  check_manifest(list);
+}
+
+void read_model_name(fuzz::input& input) {
+  const std::string name = model_name(damage("./ab//cd/", input));
+  if (name != ".") check_name(name);
+  ensure(model_name(name) == name, "a model has one name");
+}
+
+void read_chunk_request(fuzz::input& input) {
+  const chunk valid{0, 2 * chunk_size, 1, 5};
+  record_reader in(damage(record_writer().put(valid).data(), input));
+  const auto extent = in.get<chunk>("extent");
+  const manifest list = folder();
+  check_range(extent, list);
+  const entry& file = list.entries.at(extent.file);
+  ensure(
+      !file.is_folder() && extent.offset <= file.size && extent.offset + extent.size <= file.size,
+      "a store reads only inside a file");
+  ensure((extent.offset % chunk_size) + extent.size <= chunk_size,
+         "a read fits the store's buffer");
+}
+
+void read_failure(fuzz::input& input) {
+  const error valid = system_failure(ENOENT, "open");
+  record_reader in(damage(start_message(message_kind::failure).put(valid).data(), input));
+  ensure(read_kind(in) <= message_kind::failure, "a message's kind is known");
+  const error failure = in.get_error();
+  check_error(failure);
+  const error again = record_reader(record_writer().put(failure).data()).get_error();
+  ensure(again.code() == failure.code() && again.what() == text_for_peer(failure),
+         "an error survives the wire");
+}
+
+void read_cache_record(fuzz::input& input) {
+  const std::string valid = cache_record{"store:1", folder(), {1, 2}}.encode();
+  const std::size_t checksum_at = cache_record::magic.size() + sizeof cache_record::version;
+  const bool forged = input.below(2) == 0;
+  std::string text = damage(valid, input);
+  if (forged && text.size() >= checksum_at + sizeof(digest)) {
+    const digest checksum = digest_of(std::string_view(text).substr(checksum_at + sizeof(digest)));
+    std::memcpy(&text[checksum_at], &checksum, sizeof checksum);
+  }
+  const std::optional<cache_record> record = cache_record::decode(text, "record");
+  ensure(record || text != valid, "a whole record is read");
+  if (!record) return;
+  check_manifest(record->list);
+  const std::size_t body_at = checksum_at + sizeof(digest);
+  ensure(text.substr(body_at).starts_with(record->encode().substr(body_at)),
+         "a record is encoded as it came");
+}
+
+void play(fuzz::input input) {
+  constexpr std::array targets{read_manifest, read_model_name, read_chunk_request, read_failure,
+                               read_cache_record};
+  try {
+    targets.at(input.below(targets.size()))(input);
+  } catch (const error& refusal) {
+    // Any other exception would get past the decoders' callers.
+    check_error(refusal);
+  }
+}
+
+}  // namespace
+}  // namespace usbrdma::inline USBRDMA_ABI::detail::weights
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  usbrdma::detail::weights::play({data, size});
+  return 0;
+}
