@@ -15,6 +15,12 @@ project(
   ],
 )
 
+# GCC 12 gives this warning for each coroutine in a unity build that holds a lambda.
+add_project_arguments(
+  meson.get_compiler('cpp').get_supported_arguments('-Wno-subobject-linkage'),
+  language: 'cpp',
+)
+
 # rdma-core is always the system's, because a device's provider library must match it.
 libraries = [
   dependency('liburing', version: '>= 2.3'),
@@ -24,18 +30,32 @@ libraries = [
 usbrdma_dep = declare_dependency(include_directories: 'include', dependencies: libraries)
 meson.override_dependency('usbrdma', usbrdma_dep)
 
+separate = '-DUSBRDMA_SEPARATE_COMPILATION'
+installs_library = not meson.is_subproject() and not get_option('header_only')
+usbrdma_library = static_library(
+  'usbrdma',
+  'src/usbrdma.cpp',
+  cpp_args: separate,
+  dependencies: usbrdma_dep,
+  override_options: ['cpp_std=c++20', 'unity=off'],
+  build_by_default: installs_library,
+  install: installs_library,
+)
+usbrdma_compiled_dep = declare_dependency(
+  compile_args: separate,
+  link_with: usbrdma_library,
+  dependencies: usbrdma_dep,
+)
+meson.override_dependency('usbrdma-compiled', usbrdma_compiled_dep)
+
 if meson.is_subproject()
   subdir_done()
 endif
 
-# GCC 12 gives this warning for each coroutine in a unity build that holds a lambda.
-add_project_arguments(
-  meson.get_compiler('cpp').get_supported_arguments('-Wno-subobject-linkage'),
-  language: 'cpp',
-)
+# What the tool, the plugin, the examples, the benchmarks and the tests are built with.
+own_dep = get_option('header_only') ? usbrdma_dep : usbrdma_compiled_dep
 
 subdir('packaging')
-subdir('tests/precompiled')
 if get_option('tools')
   subdir('apps/cli')
   subdir('apps/nccl_plugin')

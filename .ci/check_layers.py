@@ -20,7 +20,7 @@ INCLUDE = re.compile(r'^\s*#\s*include\s*([<"])([^>"]+)[>"]')
 
 def allowed_for(layer: str) -> set[str]:
     if layer not in LAYERS:
-        return set(LAYERS) - OPT_IN
+        return set(LAYERS) - OPT_IN | {"usbrdma.hpp"}
     return set(LAYERS[: LAYERS.index(layer) + 1]) - FORBIDDEN.get(layer, set())
 
 
@@ -49,7 +49,7 @@ def header_problems(library: Path, header: Path) -> Iterator[str]:
 
 def problems(root: Path) -> Iterator[str]:
     library = root / "include/usbrdma"
-    for header in sorted(library.rglob("*.hpp")):
+    for header in sorted(library.rglob("*.[hi]pp")):
         yield from header_problems(library, header)
     for source in sorted([*root.glob("apps/**/*.[ch]pp"), *root.glob("examples/**/*.[ch]pp")]):
         for number, line in enumerate(source.read_text().splitlines(), 1):

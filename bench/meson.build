@@ -7,10 +7,10 @@ executable(
   'programs/workloads/soak.cpp',
   'programs/workloads/stream.cpp',
   include_directories: '../apps/cli',
-  dependencies: precompiled,
+  dependencies: own_dep,
 )
 
-executable('verbs_calls', 'programs/verbs_calls.cpp', dependencies: [precompiled, verbs_model])
+executable('verbs_calls', 'programs/verbs_calls.cpp', dependencies: [own_dep, verbs_model])
 
 zeromq_dep = dependency('libzmq', required: false)
 if zeromq_dep.found()
@@ -28,13 +28,13 @@ if queue_peers_found
     'programs/queues.cpp',
     # GCC 12 gives this warning inside moodycamel's header.
     cpp_args: meson.get_compiler('cpp').get_supported_arguments('-Wno-stringop-overflow'),
-    dependencies: [usbrdma_dep, tbb_dep],
+    dependencies: [own_dep, tbb_dep],
   )
 endif
 
-executable('one_host', 'programs/one_host.cpp', dependencies: precompiled)
+executable('one_host', 'programs/one_host.cpp', dependencies: own_dep)
 
-executable('all_reduce', 'programs/all_reduce.cpp', dependencies: precompiled)
+executable('all_reduce', 'programs/all_reduce.cpp', dependencies: own_dep)
 
 open_mpi_dep = dependency('ompi-c', required: false, include_type: 'system')
 if open_mpi_dep.found()

@@ -1,21 +1,21 @@
-rc_pingpong = executable('rc_pingpong', 'rc_pingpong.cpp', dependencies: precompiled)
+rc_pingpong = executable('rc_pingpong', 'rc_pingpong.cpp', dependencies: own_dep)
 
-job_queue = executable('job_queue', 'job_queue.cpp', dependencies: precompiled)
+job_queue = executable('job_queue', 'job_queue.cpp', dependencies: own_dep)
 test('example job_queue', job_queue)
-placement = executable('placement', 'placement.cpp', dependencies: precompiled)
+placement = executable('placement', 'placement.cpp', dependencies: own_dep)
 test('example placement', placement, args: 'lo')
 
-tour = executable('tour', 'tour.cpp', dependencies: precompiled)
+tour = executable('tour', 'tour.cpp', dependencies: own_dep)
 test('example tour', find_program('../tests/channel/tour_test.sh'), args: tour)
-test('example tutorial', executable('tutorial', 'tutorial.cpp', dependencies: precompiled))
+test('example tutorial', executable('tutorial', 'tutorial.cpp', dependencies: own_dep))
 
 load_shard = executable(
   'load_shard',
   'load_shard.cpp',
-  dependencies: [precompiled, dependency('libsodium'), dependency('libxxhash')],
+  dependencies: [own_dep, dependency('libsodium'), dependency('libxxhash')],
 )
 
 # tests/cli starts the ranks of these.
-tensor_parallel = executable('tensor_parallel', 'tensor_parallel.cpp', dependencies: precompiled)
-agent_router = executable('agent_router', 'agent_router.cpp', dependencies: precompiled)
-symmetric_heap = executable('symmetric_heap', 'symmetric_heap.cpp', dependencies: precompiled)
+tensor_parallel = executable('tensor_parallel', 'tensor_parallel.cpp', dependencies: own_dep)
+agent_router = executable('agent_router', 'agent_router.cpp', dependencies: own_dep)
+symmetric_heap = executable('symmetric_heap', 'symmetric_heap.cpp', dependencies: own_dep)

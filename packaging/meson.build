@@ -1,8 +1,10 @@
-# What `meson install` puts beside the tool: the headers, and the files that find them.
+# What `meson install` puts beside the tool: the headers, and the files that find them and the
+# compiled library.
 
 install_subdir('../include/usbrdma', install_dir: get_option('includedir'))
 
-import('pkgconfig').generate(
+pkgconfig = import('pkgconfig')
+pkgconfig.generate(
   name: 'usbrdma',
   description: 'One channel over every link between two machines',
   requires: ['liburing >= 2.3', 'libibverbs'],
@@ -10,19 +12,30 @@ import('pkgconfig').generate(
   extra_cflags: '-pthread',
   install_dir: get_option('datadir') / 'pkgconfig',
 )
+if installs_library
+  pkgconfig.generate(
+    name: 'usbrdma-compiled',
+    description: 'usbrdma, with its non-template code in a static library',
+    requires: 'usbrdma = ' + meson.project_version(),
+    libraries: ['-L${libdir}', '-lusbrdma'],
+    extra_cflags: separate,
+  )
+endif
 
 cmake_folder = get_option('datadir') / 'cmake/usbrdma'
-cmake_values = {
-  'VERSION': meson.project_version(),
-  'TO_INCLUDE': run_command(
-    'realpath',
-    '--canonicalize-missing',
-    '--no-symlinks',
-    '--relative-to', get_option('prefix') / cmake_folder,
-    get_option('prefix') / get_option('includedir'),
-    check: true,
-  ).stdout().strip(),
-}
+cmake_values = {'VERSION': meson.project_version(), 'HAS_LIBRARY': installs_library.to_int()}
+foreach name, folder : {'TO_INCLUDE': get_option('includedir'), 'TO_LIB': get_option('libdir')}
+  cmake_values += {
+    name: run_command(
+      'realpath',
+      '--canonicalize-missing',
+      '--no-symlinks',
+      '--relative-to', get_option('prefix') / cmake_folder,
+      get_option('prefix') / folder,
+      check: true,
+    ).stdout().strip(),
+  }
+endforeach
 foreach name : ['usbrdma-config.cmake', 'usbrdma-config-version.cmake']
   configure_file(
     input: name + '.in',

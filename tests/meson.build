@@ -24,7 +24,7 @@ test_support = declare_dependency(
   include_directories: '.',
   compile_args: '-DSOURCE_ROOT="@0@"'.format(meson.project_source_root()),
   link_with: static_library('test_support', 'support/main.cpp', dependencies: doctest_dep),
-  dependencies: [usbrdma_dep, doctest_dep],
+  dependencies: [own_dep, doctest_dep],
 )
 
 hidden_library = shared_library(

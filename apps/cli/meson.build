@@ -17,7 +17,7 @@ tool_sources = files(
 )
 
 tool_deps = [
-  precompiled,
+  own_dep,
   dependency('CLI11', include_type: 'system'),
   dependency('nlohmann_json', include_type: 'system'),
   dependency('libsodium'),

@@ -1,7 +1,7 @@
 nccl_plugin = shared_library(
   'nccl-net-usbrdma',
   'plugin.cpp',
-  dependencies: [usbrdma_dep, dependency('libsodium')],
+  dependencies: [own_dep, dependency('libsodium')],
   gnu_symbol_visibility: 'hidden',
   # The host may unload the library between communicators, and the plugin's thread lives on.
   link_args: ['-Wl,-z,nodelete', '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map'],

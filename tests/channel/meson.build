@@ -10,7 +10,7 @@ channel_tests = executable(
   'reset_test.cpp',
   'slow_resolver_test.cpp',
   '../lanes/tcp/conformance_test.cpp',
-  dependencies: [test_support, precompiled, dependency('dl')],
+  dependencies: [test_support, dependency('dl')],
 )
 test('channel', channel_tests)
 test('channel on epoll', channel_tests, env: {'USBRDMA_BACKEND': 'epoll'})

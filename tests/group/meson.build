@@ -29,7 +29,7 @@ group_tests = executable(
   'group',
   group_sources + (has_mpi ? ['mpi_test.cpp'] : []),
   cpp_args: '-DOMPI_SKIP_MPICXX',
-  dependencies: [test_support, precompiled, verbs_model, mpi_dep],
+  dependencies: [test_support, verbs_model, mpi_dep],
 )
 test(
   'groups',

@@ -4,6 +4,6 @@ models = executable(
   'pull_test.cpp',
   'store_test.cpp',
   'sync_test.cpp',
-  dependencies: [test_support, precompiled, dependency('libxxhash')],
+  dependencies: [test_support, dependency('libxxhash')],
 )
 test('models', models)

@@ -10,7 +10,7 @@ verbs_tests = executable(
   '../lanes/verbs/failover_test.cpp',
   '../lanes/verbs/usb4_test.cpp',
   '../lanes/verbs/card_test.cpp',
-  dependencies: [test_support, precompiled, verbs_model],
+  dependencies: [test_support, verbs_model],
 )
 test('verbs on the model', verbs_tests, args: '--test-suite-exclude=soft-roce')
 test(

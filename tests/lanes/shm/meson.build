@@ -6,7 +6,7 @@ one_host = executable(
   'lane_test.cpp',
   '../../memory/numa_test.cpp',
   link_args: '-Wl,--wrap=ioctl',
-  dependencies: [test_support, precompiled],
+  dependencies: test_support,
 )
 test('one host', one_host, args: '--test-suite-exclude=guest')
 test(

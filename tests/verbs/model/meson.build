@@ -38,7 +38,7 @@ verbs_model = declare_dependency(
     'sysfs.cpp',
     'wire.cpp',
     'wrap.cpp',
-    dependencies: usbrdma_dep,
+    dependencies: own_dep,
   ),
   include_directories: '../..',
   link_args: wrap_flags,

@@ -1,1 +1,0 @@
-#include <usbrdma/usbrdma.hpp>
