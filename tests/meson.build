@@ -84,6 +84,8 @@ if get_option('b_sanitize') == 'none'
   test('a hundred million items', hundred_million, suite: 'loopless')
 endif
 
+test('no co_await in a condition', find_program('support/check_conditions.py'), suite: 'loopless')
+
 subdir('io/relacy')
 subdir('verbs')
 subdir('protocol')

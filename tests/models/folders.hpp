@@ -110,7 +110,7 @@ class local_store {
   ASYNC_TEST(name) {                                                                     \
     test::local_store store(ctx);                                                        \
     const test::scratch_folder here;                                                     \
-    co_await store.during(body(ctx, store, here));                                       \
+    co_await store.during(test::must_assert(body(ctx, store, here)));                    \
   }                                                                                      \
   static ur::task<> body(ur::context& ctx, test::local_store& store,                     \
                          [[maybe_unused]] const test::scratch_folder& here)

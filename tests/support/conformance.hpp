@@ -379,7 +379,7 @@ inline void check_all(const meeting& place, ur::lane_kind kind, std::size_t larg
         for (const ur::lane_info& lane : ends.client.lanes())
           REQUIRE((lane.state != ur::lane_state::up || lane.kind == kind));
         fixture prepared{ctx, ends.client, ends.server, large};
-        co_await check.second(prepared);
+        co_await must_assert(check.second(prepared));
       });
     }
   }

@@ -30,8 +30,16 @@ namespace test {
 /// How many assertions have run, on any thread.
 int assertion_count();
 
-/// Runs `body(ctx)` to its end, and fails rather than hang. It also fails if no assertion ran,
-/// since GCC 12 can skip the whole body of a coroutine.
+/// Awaits a test's coroutine, and fails if no assertion ran in it. A harness that makes assertions
+/// of its own uses this, since they would satisfy `run`.
+inline ur::task<> must_assert(ur::task<> body) {
+  const int before = assertion_count();
+  co_await std::move(body);
+  if (assertion_count() == before) FAIL_CHECK("the test's coroutine asserted nothing");
+}
+
+/// Runs `body(ctx)` to its end, and cancels it after `limit`. It fails if no assertion ran. A body
+/// that GCC 12 leaves out never ends, so check_conditions.py looks for those.
 template <class Body>
 void run(Body body, const ur::context_options& options = {}, std::chrono::seconds limit = 120s) {
   const int before = assertion_count();
