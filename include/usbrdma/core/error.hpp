@@ -129,8 +129,10 @@ inline bool operator==(const std::error_code& code, errc wanted) noexcept {
 /// remedy.
 class error : public std::system_error {
  public:
-  error(std::error_code code, const std::string& what) : std::system_error(code), what_(what) {}
-  error(errc code, const std::string& what) : error(make_error_code(code), what) {}
+  [[gnu::cold, gnu::noinline]] error(std::error_code code, const std::string& what)
+      : std::system_error(code), what_(what) {}
+  [[gnu::cold, gnu::noinline]] error(errc code, const std::string& what)
+      : error(make_error_code(code), what) {}
 
   const char* what() const noexcept override { return what_.what(); }
 
@@ -146,7 +148,7 @@ struct std::is_error_code_enum<usbrdma::errc> : std::true_type {};
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
 /// The error for a system call that failed with `number` during `step`.
-inline error system_failure(int number, std::string_view step) {
+[[gnu::cold]] inline error system_failure(int number, std::string_view step) {
   std::error_code code(number, std::system_category());
   const std::string what = concat(step, ": ", code.message());
   if (number == ECONNREFUSED) code = errc::connection_refused;
@@ -165,7 +167,7 @@ T check(T result, const char* step) {
 
 inline constexpr std::string_view cancelled_suffix = ": cancelled";
 
-inline error cancellation(std::string_view step) {
+[[gnu::cold]] inline error cancellation(std::string_view step) {
   return {errc::cancelled, concat(step, cancelled_suffix)};
 }
 

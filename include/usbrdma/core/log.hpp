@@ -44,7 +44,7 @@ class logger {
   }
 
   /// Obeys USBRDMA_LOG, unless the program chose a level itself.
-  void read_environment() {
+  [[gnu::cold]] void read_environment() {
     const std::optional<std::string_view> value = variable("USBRDMA_LOG");
     if (!value || chosen_) return;
     const auto* found = std::find(names.begin(), names.end(), *value);
@@ -77,7 +77,7 @@ class logger {
     static_cast<void>(std::fprintf(stderr, "usbrdma %s: %s\n", name, line.c_str()));
   }
 
-  bool record_if_new(const std::string& message) {
+  [[gnu::cold]] bool record_if_new(const std::string& message) {
     const std::lock_guard lock(mutex_);
     if (announced_.size() >= max_announcements) return false;
     if (std::find(announced_.begin(), announced_.end(), message) != announced_.end()) return false;
@@ -109,9 +109,14 @@ class logger {
   std::vector<std::string> announced_;
 };
 
+[[gnu::cold, gnu::noinline]] inline void log_parts(log_level level,
+                                                   std::initializer_list<text_part> parts) {
+  if (logger::instance().wants(level)) logger::instance().write(level, text_part::join(parts));
+}
+
 template <class... Parts>
-void log(log_level level, const Parts&... parts) {
-  if (logger::instance().wants(level)) logger::instance().write(level, concat(parts...));
+[[gnu::cold]] void log(log_level level, const Parts&... parts) {
+  log_parts(level, {text_part(parts)...});
 }
 
 /// Logs `what`, and the message of the exception that is being handled, which may be of any type.
@@ -127,7 +132,7 @@ void log(log_level level, const Parts&... parts) {
 
 /// Warns of a fallback, once in the life of the process.
 template <class... Parts>
-void announce(const Parts&... parts) {
+[[gnu::cold]] void announce(const Parts&... parts) {
   const std::string message = concat(parts...);
   if (logger::instance().record_if_new(message)) log(log_level::warn, message);
 }

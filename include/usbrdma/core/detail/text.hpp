@@ -8,6 +8,7 @@
 #include <concepts>
 #include <cstdint>
 #include <cstdio>
+#include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -17,29 +18,59 @@
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
-inline void append(std::string& text, std::string_view part) { text += part; }
+/// An argument of `concat`: a string, an integer or a duration. Erasing its type leaves a call site
+/// almost no code, and the library has hundreds of them.
+class text_part {
+ public:
+  explicit text_part(std::string_view text) noexcept : text_(text) {}
 
-inline void append(std::string& text, std::integral auto number) { text += std::to_string(number); }
+  explicit text_part(std::chrono::nanoseconds time) noexcept
+      : kind_(kind::duration), bits_(static_cast<std::uint64_t>(time.count())) {}
 
-inline void append(std::string& text, std::chrono::nanoseconds time) {
-  const double seconds = std::chrono::duration<double>(time).count();
-  std::array<char, 32> digits{};
-  const int length = seconds < 1
-                         ? std::snprintf(digits.data(), digits.size(), "%g ms", seconds * 1e3)
-                         : std::snprintf(digits.data(), digits.size(), "%g s", seconds);
-  if (length > 0) text += digits.data();
-}
+  template <std::integral T>
+  explicit text_part(T number) noexcept
+      : kind_(std::is_signed_v<T> ? kind::signed_number : kind::unsigned_number),
+        bits_(static_cast<std::uint64_t>(+number)) {}
 
-/// Joins strings, integers and durations into a message.
+  [[gnu::cold, gnu::noinline]] static std::string join(std::initializer_list<text_part> parts) {
+    std::string text;
+    for (const text_part& part : parts) part.append_to(text);
+    return text;
+  }
+
+ private:
+  enum class kind : std::uint8_t { text, signed_number, unsigned_number, duration };
+
+  void append_to(std::string& text) const {
+    const auto number = static_cast<std::int64_t>(bits_);
+    switch (kind_) {
+      case kind::text: text += text_; return;
+      case kind::signed_number: text += std::to_string(number); return;
+      case kind::unsigned_number: text += std::to_string(bits_); return;
+      case kind::duration: break;
+    }
+    const double seconds = std::chrono::duration<double>(std::chrono::nanoseconds(number)).count();
+    std::array<char, 32> digits{};
+    const int length = seconds < 1
+                           ? std::snprintf(digits.data(), digits.size(), "%g ms", seconds * 1e3)
+                           : std::snprintf(digits.data(), digits.size(), "%g s", seconds);
+    if (length > 0) text += digits.data();
+  }
+
+  kind kind_ = kind::text;
+  std::uint64_t bits_ = 0;
+  std::string_view text_;
+};
+
+/// Joins strings, integers and durations into a message. It is cold, so the compiler takes the path
+/// that leads to it for a rare one.
 template <class... Parts>
-std::string concat(const Parts&... parts) {
-  std::string text;
-  (append(text, parts), ...);
-  return text;
+[[gnu::cold]] std::string concat(const Parts&... parts) {
+  return text_part::join({text_part(parts)...});
 }
 
 /// Escapes control characters, so that text from a user or a peer cannot forge a log line.
-inline std::string printable(std::string_view text) {
+[[gnu::cold]] inline std::string printable(std::string_view text) {
   constexpr std::string_view hex = "0123456789abcdef";
   std::string result;
   for (const char letter : text) {
@@ -53,7 +84,9 @@ inline std::string printable(std::string_view text) {
   return result;
 }
 
-inline std::string quote(std::string_view text) { return concat("\"", printable(text), "\""); }
+[[gnu::cold]] inline std::string quote(std::string_view text) {
+  return concat("\"", printable(text), "\"");
+}
 
 inline std::string_view trim(std::string_view text) {
   constexpr std::string_view blanks = " \t\r\n";
@@ -63,7 +96,7 @@ inline std::string_view trim(std::string_view text) {
 }
 
 /// The trimmed items of a list, empty ones included.
-inline std::vector<std::string_view> split(std::string_view text, char separator) {
+[[gnu::cold]] inline std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> items;
   for (;;) {
     const std::size_t end = text.find(separator);
