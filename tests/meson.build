@@ -49,6 +49,7 @@ runtime = executable(
   'core/when_test.cpp',
   'io/context_test.cpp',
   'io/fork_test.cpp',
+  'io/race_test.cpp',
   'io/socket_test.cpp',
   'memory/region_test.cpp',
   cpp_args: [

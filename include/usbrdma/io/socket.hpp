@@ -20,7 +20,8 @@ class pollable;
 /// A plain TCP connection, with Nagle's algorithm off. One task may send while another receives.
 class socket {
  public:
-  /// Connects to `HOST:PORT`, trying each address of the host in turn.
+  /// Connects to `HOST:PORT`, trying each address of the host in turn. One that stays silent
+  /// delays the next by 250 ms.
   USBRDMA_DECL static task<socket> connect(context& ctx, std::string_view address);
 
   socket(socket&&) noexcept = default;

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <string_view>
 
+#include <usbrdma/core/detail/signal.hpp>
 #include <usbrdma/core/error.hpp>
 #include <usbrdma/core/task.hpp>
 #include <usbrdma/io/detail/loop/event_loop.hpp>
@@ -37,6 +38,18 @@ class time_limit final : timer {
   cancel_source stop_;
   bool expired_ = false;
 };
+
+/// Waits until `changed` is notified, or `limit` has passed.
+inline task<> wait_for(signal& changed, duration limit, const char* step = "wait") {
+  environment* env = co_await this_environment{};
+  time_limit alarm(*env, limit);
+  env->stop = &alarm.stop();
+  try {
+    co_await changed.wait(step);
+  } catch (const error&) {
+    if (!alarm.expired()) throw;
+  }
+}
 
 inline error as_timeout(const error& cancelled, duration limit) {
   std::string_view step = cancelled.what();

@@ -3,7 +3,7 @@
 // The bodies for io/socket.hpp.
 
 #include <usbrdma/io/detail/net/deferred_listen.hpp>
-#include <usbrdma/io/detail/net/tcp.hpp>
+#include <usbrdma/io/detail/net/race.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
 
@@ -16,17 +16,10 @@ task<socket> socket::connect(context& ctx, std::string_view address) {
 }
 
 task<socket> socket::dial(detail::event_loop& loop, std::string address) {
-  const std::vector<detail::socket_address> found = co_await detail::resolve(address);
-  for (std::size_t i = 0;; ++i) {
-    try {
-      detail::descriptor opened = detail::open_socket(found[i].family());
-      detail::shared_socket done =
-          co_await detail::connect_socket(loop, std::move(opened), found[i]);
-      co_return socket(std::move(done));
-    } catch (const error& failure) {
-      if (failure.code() == errc::cancelled || i + 1 == found.size()) throw;
-    }
-  }
+  std::vector<detail::socket_address> found = co_await detail::resolve(address);
+  detail::shared_socket connected =
+      co_await detail::connect_to_any(loop, std::move(found), std::chrono::milliseconds(250));
+  co_return socket(std::move(connected));
 }
 
 task<std::size_t> socket::recv_some_bytes(detail::bytes buffer) {

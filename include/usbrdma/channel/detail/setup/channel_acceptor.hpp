@@ -89,9 +89,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
 
   // Cables often have only IPv6 link-local addresses, so a wildcard takes lanes of both families.
   static listen_sockets open_spare(event_loop& loop, const std::vector<socket_address>& addresses) {
-    if (any_wildcard(addresses) && descriptor(::socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0))) {
-      return {loop, {socket_address()}};
-    }
+    if (any_wildcard(addresses) && kernel_has_ipv6()) return {loop, {socket_address()}};
     std::vector<socket_address> hosts;
     for (const socket_address& address : addresses) {
       if (std::find(hosts.begin(), hosts.end(), address.with_port(0)) == hosts.end())

@@ -10,6 +10,7 @@
 
 #include <usbrdma/channel/channel.hpp>
 #include <usbrdma/channel/detail/setup/lane_connector.hpp>
+#include <usbrdma/io/detail/net/race.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -28,76 +29,19 @@ inline std::vector<std::string> split_addresses(std::span<const std::string> lis
   return addresses;
 }
 
-/// The interface by which the routing table would reach `address`. The look-up sends no packet.
-inline std::string interface_towards(const socket_address& address) {
-  const descriptor probe(check(::socket(address.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0), "socket"));
-  socket_address::native native = address.to_native();
-  if (::connect(probe.get(), native.get(), native.size) != 0) return "ip";
-  return interface_with(local_address_of(probe.get()));
+/// One way for each name that was dialled, with the interface that leads there. Of a name's several
+/// addresses it takes `connected`, or else the first. It may block.
+inline std::vector<tcp_way> ways_to(const std::vector<std::vector<socket_address>>& names,
+                                    const socket_address& connected) {
+  std::vector<tcp_way> ways;
+  for (const std::vector<socket_address>& name : names) {
+    const socket_address& to = std::ranges::count(name, connected) != 0 ? connected : name.front();
+    if (std::ranges::count(ways, to, &tcp_way::to) != 0) continue;
+    const std::optional<socket_address> source = source_toward(to);
+    ways.push_back({source ? interface_with(*source) : "ip", {}, to});
+  }
+  return ways;
 }
-
-/// Makes the first connection of a channel, to whichever address answers first.
-class first_connection {
- public:
-  explicit first_connection(event_loop& loop) : loop_(&loop) {}
-
-  task<shared_socket> reach(const std::vector<std::string>& addresses) {
-    for (const std::string& address : addresses) {
-      const result<std::vector<socket_address>> found = co_await attempt(resolve(address));
-      if (found.code() == errc::cancelled) found.value();
-      if (found) names_.push_back(found.value());
-      if (!found && !failure_) failure_ = found.error();
-    }
-    const environment* env = co_await this_environment{};
-    nursery racers(*env);
-    int place = 0;
-    for (const std::vector<socket_address>& name : names_) {
-      for (const socket_address& address : name)
-        racers.start(race(address, stagger * place++, racers), nullptr);
-    }
-    co_await racers.join();
-    if (winner_) co_return winner_;
-    racers.rethrow_cancellation();
-    throw error(*failure_);  // NOLINT(bugprone-unchecked-optional-access)
-  }
-
-  /// One way for each address that was given. Of a name that has several addresses, it is the one
-  /// that connected first, or else the first listed.
-  std::vector<tcp_way> ways() const {
-    std::vector<tcp_way> found;
-    for (const std::vector<socket_address>& name : names_) {
-      const bool won = std::find(name.begin(), name.end(), winning_address_) != name.end();
-      const socket_address& address = won ? winning_address_ : name.front();
-      const auto same = [&](const tcp_way& way) { return way.to == address; };
-      if (std::none_of(found.begin(), found.end(), same)) found.push_back({{}, {}, address});
-    }
-    return found;
-  }
-
- private:
-  static constexpr duration stagger = std::chrono::milliseconds(25);
-
-  task<> race(socket_address address, duration delay, nursery& racers) {
-    if (delay > duration::zero()) co_await sleep(delay);
-    const tcp_way way{{}, {}, address};
-    try {
-      shared_socket socket = co_await connect_by(*loop_, way, address.port());
-      if (winner_) co_return;
-      winner_ = std::move(socket);
-      winning_address_ = address;
-      racers.stop().cancel();
-    } catch (const error& failure) {
-      if (failure.code() == errc::cancelled) throw;
-      if (!failure_) failure_ = failure;
-    }
-  }
-
-  event_loop* loop_;
-  std::vector<std::vector<socket_address>> names_;
-  shared_socket winner_;
-  socket_address winning_address_;
-  std::optional<error> failure_;
-};
 
 inline task<channel> open_over(shared_socket socket, std::vector<tcp_way> given,
                                channel_settings settings) {
@@ -136,14 +80,29 @@ inline task<channel> open_over(shared_socket socket, std::vector<tcp_way> given,
 
 inline task<channel> find_and_open(event_loop& loop, std::vector<std::string> addresses,
                                    channel_settings settings) {
-  first_connection first(loop);
-  shared_socket socket = co_await first.reach(addresses);
-  const std::string step =
-      concat("cannot connect to ", remote_address_of(socket->get("connect")).text());
-  auto find_interfaces = [ways = first.ways()]() mutable {
-    for (tcp_way& way : ways) way.interface = interface_towards(way.to);
-    return std::move(ways);
-  };
+  std::vector<std::vector<socket_address>> names;
+  std::vector<socket_address> candidates;
+  std::optional<error> first_failure;
+  for (const std::string& address : addresses) {
+    try {
+      std::vector<socket_address> found = co_await resolve(address);
+      candidates.insert(candidates.end(), found.begin(), found.end());
+      names.push_back(std::move(found));
+    } catch (const error& failure) {
+      if (failure.code() == errc::cancelled) throw;
+      if (!first_failure) first_failure = failure;
+    }
+  }
+  if (names.empty()) throw error(*first_failure);
+  shared_socket socket;
+  try {
+    socket = co_await connect_to_any(loop, std::move(candidates), std::chrono::milliseconds(25));
+  } catch (const error& failure) {
+    throw failure.code() == errc::cancelled ? failure : first_failure.value_or(failure);
+  }
+  const socket_address far = remote_address_of(socket->get("connect"));
+  const std::string step = concat("cannot connect to ", far.text());
+  auto find_interfaces = [names, far] { return ways_to(names, far); };
   std::vector<tcp_way> given = co_await offload(std::move(find_interfaces), "listing interfaces");
   result<channel> opened =
       co_await attempt(open_over(std::move(socket), std::move(given), std::move(settings)));

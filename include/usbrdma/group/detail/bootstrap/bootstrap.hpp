@@ -17,6 +17,7 @@
 #include <usbrdma/group/detail/bootstrap/reach.hpp>
 #include <usbrdma/group/detail/bootstrap/root.hpp>
 #include <usbrdma/group/detail/launch/join_settings.hpp>
+#include <usbrdma/group/detail/waiting.hpp>
 #include <usbrdma/group/options.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
@@ -186,9 +187,8 @@ class bootstrap : immovable {
   /// Sends `request` to the coordinator. Ends when the first round ends or this attempt fails.
   task<> try_join_parent(const bootstrap_message& request) {
     try {
-      address_racer dialling(*owner_, options_);
       if (coordinator_.empty()) co_return;
-      channel link = co_await dialling.run(coordinator_);
+      channel link = co_await connect_to_rank(*owner_, coordinator_, options_, "");
       parent_name_ = link.peer_id();
       last_problem_ = concat(parent_name_, " went away");
       parent_ = &add_connection(std::move(link));

@@ -8,16 +8,14 @@
 
 #include <algorithm>
 #include <array>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include <usbrdma/channel/connect.hpp>
 #include <usbrdma/channel/listener.hpp>
-#include <usbrdma/group/detail/waiting.hpp>
 #include <usbrdma/io/detail/net/interfaces.hpp>
-#include <usbrdma/io/detail/net/tcp.hpp>
+#include <usbrdma/io/detail/net/race.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -57,14 +55,6 @@ inline std::vector<socket_address> neighbouring(std::span<const network_interfac
   return found;
 }
 
-/// The address from which this machine would reach `target`, if it can. Nothing is sent.
-inline std::optional<socket_address> source_toward(const socket_address& target) {
-  const descriptor probe(::socket(target.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  socket_address::native native = target.to_native();
-  if (!probe || ::connect(probe.get(), native.get(), native.size) != 0) return std::nullopt;
-  return local_address_of(probe.get());
-}
-
 /// A text that is equal for processes that share a kernel and a network namespace.
 inline std::string machine_identity(std::string_view host_name) {
   std::array<char, 64> boot{};
@@ -78,8 +68,7 @@ inline std::string machine_identity(std::string_view host_name) {
 /// Listens on every interface, with IPv6 too where the kernel has it.
 inline listener listen_everywhere(context& owner, std::uint16_t port,
                                   const channel_options& options) {
-  const descriptor probe(::socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  return listen(owner, concat(probe ? "[::]:" : "0.0.0.0:", port), options);
+  return listen(owner, concat(kernel_has_ipv6() ? "[::]:" : "0.0.0.0:", port), options);
 }
 
 /// Whether `failure` is the peer's own answer, which would be the same at any of its addresses.
@@ -88,60 +77,17 @@ inline bool is_refusal(const error& failure) {
          failure.code() == errc::version_mismatch || failure.code() == errc::invalid_argument;
 }
 
-/// Tries several addresses of one peer. Each attempt starts when the earlier ones have failed, or
-/// after `attempt_delay`.
-class address_racer : immovable {
- public:
-  /// If `peer_id` is not empty, a process that answers with another id counts as a failed attempt.
-  address_racer(context& owner, const channel_options& options, std::string peer_id = {})
-      : owner_(&owner), options_(&options), peer_id_(std::move(peer_id)) {}
-
-  task<channel> run(std::span<const socket_address> addresses) {
-    ensure(!addresses.empty(), "there is an address to try");
-    const environment* env = co_await this_environment{};
-    nursery attempts(*env);
-    attempts.start(start_all(addresses, attempts), nullptr);
-    co_await attempts.join();
-    if (winner_) co_return std::move(*winner_);
-    if (env->stop->cancelled() || !failure_) throw cancellation("connect");
-    throw error(*failure_);
-  }
-
- private:
-  static constexpr std::chrono::milliseconds attempt_delay{200};
-
-  task<> start_all(std::span<const socket_address> addresses, nursery& attempts) {
-    for (const socket_address& address : addresses) {
-      ++running_;
-      attempts.start(run_one(address.text(), attempts), nullptr);
-      co_await wait_until(changed_, [this] { return running_ == 0; }, clock::now() + attempt_delay);
-      if (attempts.stop().cancelled()) break;
-    }
-  }
-
-  task<> run_one(std::string address, nursery& attempts) {
-    try {
-      channel link = co_await connect(*owner_, address, *options_);
-      if (!peer_id_.empty() && link.peer_id() != peer_id_) {
-        throw error(errc::connection_refused, concat(address, " belongs to ", link.peer_id()));
-      }
-      if (!winner_) winner_ = std::move(link);
-      attempts.stop().cancel();
-    } catch (const error& failure) {
-      if (!failure_ || is_refusal(failure)) failure_ = failure;
-      if (is_refusal(failure)) attempts.stop().cancel();
-    }
-    --running_;
-    changed_.notify_all();
-  }
-
-  context* owner_;
-  const channel_options* options_;
-  std::string peer_id_;
-  int running_ = 0;
-  signal changed_;
-  std::optional<channel> winner_;
-  std::optional<error> failure_;
-};
+/// Opens a channel to the first of a rank's addresses that answers. If `peer_id` is not empty, a
+/// process that answers with another id counts as a failed attempt.
+inline task<channel> connect_to_rank(context& owner, const std::vector<socket_address>& addresses,
+                                     const channel_options& options, std::string_view peer_id) {
+  const auto connect_at = [&owner, &options, peer_id](socket_address at) -> task<channel> {
+    const std::string address = at.text();
+    channel link = co_await connect(owner, address, options);
+    if (peer_id.empty() || link.peer_id() == peer_id) co_return link;
+    throw error(errc::connection_refused, concat(address, " belongs to ", link.peer_id()));
+  };
+  return race_addresses(addresses, std::chrono::milliseconds(200), connect_at, is_refusal);
+}
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

@@ -135,8 +135,7 @@ class wireup : immovable {
       co_return;
     }
     try {
-      address_racer dialling(*owner_, self_->channel, infos_[rank].id);
-      channel link = co_await dialling.run(addresses);
+      channel link = co_await connect_to_rank(*owner_, addresses, self_->channel, infos_[rank].id);
       channel forming = in_space(link, forming_space);
       const hello_message hello{own_.join_id, infos_[rank].join_id};
       co_await forming.send_value(hello);

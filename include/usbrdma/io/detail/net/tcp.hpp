@@ -7,6 +7,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -71,6 +72,18 @@ inline socket_address remote_address_of(int socket) {
   socket_address::native address;
   check(::getpeername(socket, address.get(), &address.size), "getpeername");
   return socket_address(*address.get());
+}
+
+/// The address from which this machine would reach `target`, if it can. Nothing is sent.
+inline std::optional<socket_address> source_toward(const socket_address& target) {
+  const descriptor probe(::socket(target.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  socket_address::native native = target.to_native();
+  if (!probe || ::connect(probe.get(), native.get(), native.size) != 0) return std::nullopt;
+  return local_address_of(probe.get());
+}
+
+inline bool kernel_has_ipv6() noexcept {
+  return static_cast<bool>(descriptor(::socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0)));
 }
 
 /// Returns 0, or the errno.
