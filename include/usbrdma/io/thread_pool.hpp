@@ -6,14 +6,11 @@
 
 #include <algorithm>
 #include <concepts>
-#include <condition_variable>
 #include <exception>
-#include <mutex>
 #include <optional>
 #include <stop_token>
 #include <thread>
 #include <type_traits>
-#include <vector>
 
 #include <usbrdma/core/detail/functional.hpp>
 #include <usbrdma/core/detail/waiter.hpp>
@@ -22,52 +19,6 @@
 
 namespace usbrdma::inline USBRDMA_ABI {
 namespace detail {
-
-class pool_job : public list_node<pool_job> {
- public:
-  /// Runs on a worker, which does not touch the job afterwards.
-  virtual void perform() noexcept = 0;
-
- protected:
-  ~pool_job() = default;
-};
-
-/// The jobs that no worker has begun. Each is stored in its awaiter, so the queue needs no bound.
-class job_queue : immovable {
- public:
-  void submit(pool_job& job) noexcept {
-    const std::lock_guard lock(mutex_);
-    jobs_.push_back(job);
-    changed_.notify_one();
-  }
-
-  /// False if a worker has taken it.
-  bool withdraw(pool_job& job) noexcept {
-    const std::lock_guard lock(mutex_);
-    if (!job.linked()) return false;
-    jobs_.erase(job);
-    return true;
-  }
-
-  /// Waits for a job. Null once the queue is closed and empty.
-  pool_job* take() {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return closed_ || !jobs_.empty(); });
-    return jobs_.pop_front();
-  }
-
-  void close() noexcept {
-    const std::lock_guard lock(mutex_);
-    closed_ = true;
-    changed_.notify_all();
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  list<pool_job, pool_job> jobs_;
-  bool closed_ = false;
-};
 
 template <class Function>
 concept stoppable = !std::invocable<Function&> && std::invocable<Function&, std::stop_token>;
@@ -89,7 +40,7 @@ class pool_awaiter final : public waiter {
 
  public:
   struct request {
-    job_queue* queue;
+    blocking_pool* pool;
     Function function;
   };
 
@@ -104,23 +55,19 @@ class pool_awaiter final : public waiter {
   }
 
  private:
-  struct round_trip final : pool_job, detail::runnable {
+  struct round_trip final : blocking_call {
     explicit round_trip(pool_awaiter& awaiter) noexcept : owner(&awaiter) {}
 
-    void perform() noexcept override {
-      owner->compute();
-      owner->home().post(*this);
-    }
-
+    void perform() noexcept override { owner->compute(); }
     void run() noexcept override { owner->finish(); }
 
     pool_awaiter* owner;
   };
 
-  void start() override { request_.queue->submit(job_); }
+  void start() override { request_.pool->submit(job_, home()); }
 
   void on_cancel() noexcept override {
-    withdrawn_ = request_.queue->withdraw(job_);
+    withdrawn_ = request_.pool->withdraw(job_);
     if (withdrawn_) return finish();
     stop_.request_stop();
   }
@@ -163,22 +110,17 @@ class thread_pool : detail::immovable {
   thread_pool() : thread_pool(detail::usable_processors()) {}
 
   /// Throws `errc::invalid_argument` unless `threads` is from 1 to `max_size`.
-  explicit thread_pool(std::size_t threads) {
+  explicit thread_pool(std::size_t threads) : workers_(threads) {
     if (threads == 0 || threads > max_size) {
       throw error(errc::invalid_argument, detail::concat("a thread_pool has from 1 to ", max_size,
                                                          " threads, not ", threads));
     }
-    workers_.reserve(threads);
     try {
-      while (size() != threads)
-        workers_.push_back(detail::thread_without_signals([this] { work(); }));
+      workers_.start_all_threads();
     } catch (const std::system_error& refusal) {
-      join();
       throw detail::system_failure(refusal.code().value(), "thread_pool: cannot start a thread");
     }
   }
-
-  ~thread_pool() { join(); }
 
   /// Calls `function` on one of the threads, and yields its value or rethrows. The coroutine
   /// resumes on its own context. Calls begin in the order that they were awaited.
@@ -193,26 +135,16 @@ class thread_pool : detail::immovable {
     using stored = std::decay_t<Function>;
     if constexpr (std::constructible_from<stored, Function>) {
       return detail::operation<detail::pool_awaiter<stored>>(
-          {&queue_, std::forward<Function>(function)});
+          {&workers_, std::forward<Function>(function)});
     } else {
       return run(std::ref(function));
     }
   }
 
-  std::size_t size() const noexcept { return workers_.size(); }
+  std::size_t size() const noexcept { return workers_.max_threads(); }
 
  private:
-  void work() {
-    while (detail::pool_job* job = queue_.take()) job->perform();
-  }
-
-  void join() noexcept {
-    queue_.close();
-    for (std::thread& worker : workers_) worker.join();
-  }
-
-  detail::job_queue queue_;
-  std::vector<std::thread> workers_;
+  detail::blocking_pool workers_;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI

@@ -37,7 +37,7 @@ class verbs_resources {
   verbs_resources(verbs_resources&&) noexcept = default;
 
   ~verbs_resources() {
-    if (connection) verbs_disposal::start(*loop_, connection, nullptr);
+    if (connection) destroy_off_loop(*loop_, connection);
   }
 
   shared_connection connection;

@@ -51,17 +51,7 @@ class verbs_domain final : public memory_domain, immovable {
   /// device refuses.
   std::unique_ptr<registration> register_part(const_bytes memory) {
     const memory_block* block = registry_->find(memory);
-    if (block == nullptr) return nullptr;
-    const unsigned flags = block->writable() ? local_write_access : 0;
-    try {
-      auto made = std::make_unique<verbs_registration>(
-          registration_request{device_, memory, flags, block->imported()});
-      made->writable = block->writable();
-      return made;
-    } catch (const error& refusal) {
-      announce_staging(refusal);
-      return nullptr;
-    }
+    return block != nullptr ? start_in(*block, memory, 0, SIZE_MAX) : nullptr;
   }
 
   /// A registration of its own through which a peer reaches `memory` with `rights`.
@@ -72,10 +62,11 @@ class verbs_domain final : public memory_domain, immovable {
   /// The same, but large memory is registered and deregistered off the loop. The loop must outlive
   /// the result. Null if the device refuses.
   std::shared_ptr<registration> start_exposing(const_bytes memory, access rights) noexcept {
-    std::unique_ptr<registration> made = start(exposure(memory, rights));
+    std::unique_ptr<registration> made =
+        start(exposure(memory, rights), largest_registration_on_loop);
     if (!made || memory.size() <= largest_registration_on_loop) return made;
     return {made.release(), [loop = loop_](registration* last) {
-              destroy_off_loop(*loop, std::unique_ptr<registration>(last));
+              offloaded_call<>::start(*loop, [last]() noexcept { delete last; });
             }};
   }
 
@@ -110,16 +101,26 @@ class verbs_domain final : public memory_domain, immovable {
     return {device_, memory, flags, registry_->dma_buf_at(memory)};
   }
 
-  std::unique_ptr<registration> start(const registration_request& request) noexcept {
+  /// Null if the device refuses. Memory larger than `largest_on_loop` gives a pending result.
+  std::unique_ptr<registration> start(const registration_request& request,
+                                      std::size_t largest_on_loop) noexcept {
     try {
-      if (request.memory.size() <= largest_registration_on_loop) {
+      if (request.memory.size() <= largest_on_loop)
         return std::make_unique<verbs_registration>(request);
-      }
       return std::make_unique<verbs_registration>(*loop_, request);
     } catch (const std::system_error& refusal) {
       announce_staging(refusal);
       return nullptr;
     }
+  }
+
+  /// `start` for memory in `block`, with the local access that the block allows.
+  std::unique_ptr<registration> start_in(const memory_block& block, const_bytes memory,
+                                         unsigned flags, std::size_t largest_on_loop) noexcept {
+    if (block.writable()) flags |= local_write_access;
+    auto made = start({device_, memory, flags, block.imported()}, largest_on_loop);
+    if (made) made->writable = block.writable();
+    return made;
   }
 
   std::unique_ptr<registration> register_block(const memory_block& block,
@@ -128,11 +129,8 @@ class verbs_domain final : public memory_domain, immovable {
     const bool suits_usb4 = block.memory().size() <= usb4_largest_registration &&
                             device_.use_count() <= usb4_most_registrations;
     if (is_usb4() && !suits_usb4) return nullptr;
-    unsigned flags = block.writable() ? local_write_access : 0;
-    if (use == region_use::peer_writes) flags |= IBV_ACCESS_REMOTE_WRITE;
-    std::unique_ptr<registration> made = start({device_, block.memory(), flags, block.imported()});
-    if (made) made->writable = block.writable();
-    return made;
+    const unsigned flags = use == region_use::peer_writes ? IBV_ACCESS_REMOTE_WRITE : 0;
+    return start_in(block, block.memory(), flags, largest_registration_on_loop);
   }
 
   event_loop* loop_;

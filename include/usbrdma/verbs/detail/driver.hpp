@@ -15,61 +15,23 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 using shared_connection = std::shared_ptr<verbs_connection>;
 
 /// `verbs_connection::connect`, off the loop.
-inline task<> connect_off_loop(shared_connection connection, verbs::endpoint peer, gid_entry source,
-                               std::uint8_t reads) {
-  auto call = [=] {
-    connection->connect(peer, source, reads);
-    return true;
-  };
-  co_await offload(std::move(call), "connecting a queue pair");
+inline task<> connect_off_loop(const shared_connection& connection, verbs::endpoint peer,
+                               gid_entry source, std::uint8_t reads) {
+  return offload([=] { connection->connect(peer, source, reads); }, "connecting a queue pair");
 }
 
 /// Destroys a connection in the blocking pool, since the USB4 driver can take seconds over it.
-class verbs_disposal final : public blocking_call {
- public:
-  class observer {
-   public:
-    virtual void on_disposed() noexcept = 0;
-
-   protected:
-    ~observer() = default;
-  };
-
-  /// The result lives until it has called `waiting`, which may be null. If no thread can be had,
-  /// the work is done here, and the result is null.
-  static verbs_disposal* start(event_loop& loop, const shared_connection& connection,
-                               observer* waiting) noexcept {
-    connection->begin_closing();
-    try {
-      std::unique_ptr<verbs_disposal> call(new verbs_disposal(connection, waiting));
-      loop.offload(*call);
-      return call.release();
-    } catch (const std::exception&) {
-      connection->destroy();
-      return nullptr;
-    }
-  }
-
-  void forget_observer() noexcept { waiting_ = nullptr; }
-
- private:
-  verbs_disposal(shared_connection connection, observer* waiting)
-      : connection_(std::move(connection)), waiting_(waiting) {}
-
-  void perform() noexcept override { connection_->destroy(); }
-
-  void run() noexcept override {
-    const std::unique_ptr<verbs_disposal> self(this);
-    if (waiting_ != nullptr) waiting_->on_disposed();
-  }
-
-  shared_connection connection_;
-  observer* waiting_;
-};
+inline offloaded_call<>::handle destroy_off_loop(event_loop& loop,
+                                                 const shared_connection& connection,
+                                                 std::function<void()> on_done = nullptr) noexcept {
+  connection->begin_closing();
+  return offloaded_call<>::start(
+      loop, [connection]() noexcept { connection->destroy(); }, std::move(on_done));
+}
 
 /// The base of whatever posts to a connection from a loop. It polls while there is work, and then
 /// sleeps on the completion channel.
-class verbs_driver : source, readiness_listener, timer, verbs_disposal::observer {
+class verbs_driver : source, readiness_listener, timer {
  public:
   /// How often the fallback timer found completions for which no wake-up had come.
   std::uint64_t missed_wakeups() const noexcept { return missed_wakeups_; }
@@ -84,7 +46,7 @@ class verbs_driver : source, readiness_listener, timer, verbs_disposal::observer
   /// must call `finish_fence` itself.
   ~verbs_driver() {
     begin_fence();
-    if (disposal_ != nullptr) disposal_->forget_observer();
+    if (disposal_ != nullptr) disposal_->forget_on_done();
   }
 
   event_loop& loop() const noexcept { return *loop_; }
@@ -112,7 +74,10 @@ class verbs_driver : source, readiness_listener, timer, verbs_disposal::observer
       watch_.reset();
       loop_->deactivate(*this);
       loop_->timers().clear(*this);
-      disposal_ = verbs_disposal::start(*loop_, connection_, this);
+      disposal_ = destroy_off_loop(*loop_, connection_, [this] {
+        disposal_ = nullptr;
+        on_fenced();
+      });
     }
     return disposal_ == nullptr;
   }
@@ -120,7 +85,7 @@ class verbs_driver : source, readiness_listener, timer, verbs_disposal::observer
   /// Blocks until the fence is complete, in place of `on_fenced`.
   void finish_fence() noexcept {
     if (begin_fence()) return;
-    std::exchange(disposal_, nullptr)->forget_observer();
+    std::exchange(disposal_, nullptr)->forget_on_done();
     connection_->destroy();
   }
 
@@ -177,15 +142,10 @@ class verbs_driver : source, readiness_listener, timer, verbs_disposal::observer
     expect_work();
   }
 
-  void on_disposed() noexcept final {
-    disposal_ = nullptr;
-    on_fenced();
-  }
-
   event_loop* loop_;
   shared_connection connection_;
   std::optional<watch> watch_;
-  verbs_disposal* disposal_ = nullptr;
+  offloaded_call<>::handle disposal_;
   bool event_requested_ = false;
   std::uint64_t missed_wakeups_ = 0;
 };

@@ -7,7 +7,7 @@
 #include <memory>
 #include <mutex>
 
-#include <usbrdma/io/detail/loop/event_loop.hpp>
+#include <usbrdma/io/detail/loop/offload.hpp>
 #include <usbrdma/verbs/detail/protection_domain.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
@@ -59,7 +59,7 @@ class verbs_registration final : public registration {
   };
 
   /// Makes a loop's registrations one at a time, so that they never occupy the whole blocking pool.
-  class registration_queue final : blocking_call {
+  class registration_queue {
    public:
     struct job {
       registration_request request;
@@ -69,25 +69,22 @@ class verbs_registration final : public registration {
     explicit registration_queue(event_loop& loop) : loop_(&loop) {}
 
     void submit(job next) {
-      if (!current_) return start(std::move(next));
-      waiting_.push_back(std::move(next));
+      jobs_.push_back(std::move(next));
+      if (jobs_.size() == 1) start_first();
     }
 
    private:
-    void start(job next) {
-      current_ = std::move(next);
-      try {
-        loop_->offload(*this);
-      } catch (...) {
-        current_.reset();
-        throw;
-      }
+    void start_first() {
+      const auto work = [first = &jobs_.front()]() noexcept { perform(std::move(*first)); };
+      offloaded_call<>::start(*loop_, work, [this] {
+        jobs_.pop_front();
+        if (!jobs_.empty()) start_first();
+      });
     }
 
-    void perform() noexcept override {
-      // The job may hold the last reference to the device. Closing that blocks, so drop it on this
-      // thread.
-      const job taken = std::move(*current_);
+    // The job may hold the last reference to the device. Closing that blocks, so it is taken by
+    // value and dropped on this thread.
+    static void perform(job taken) noexcept {
       std::unique_lock lock(taken.from->mutex);
       if (taken.from->waiting == nullptr) return;
       lock.unlock();
@@ -105,17 +102,8 @@ class verbs_registration final : public registration {
       if (waiting != nullptr && refusal) announce_staging(*refusal);
     }
 
-    // The blocking pool has a thread by now, so `start` cannot throw.
-    void run() noexcept override {
-      current_.reset();
-      if (waiting_.empty()) return;
-      start(std::move(waiting_.front()));
-      waiting_.pop_front();
-    }
-
     event_loop* loop_;
-    std::optional<job> current_;
-    std::deque<job> waiting_;
+    std::deque<job> jobs_;  // The first belongs to the blocking pool.
   };
 
   void adopt(verbs_handle<ibv_mr> made) noexcept {

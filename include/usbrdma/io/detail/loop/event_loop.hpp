@@ -60,10 +60,12 @@ class event_loop final : public scheduler, readiness_listener {
   }
 
   ~event_loop() {
-    const auto idle = [this] { return background_count_ == 0 && !blocking_pool_.busy(); };
-    // A blocking call's `run` may start another blocking call, so repeat until nothing is posted.
+    const auto idle = [this] { return background_count_ == 0; };
     run([this] { background_stop_.cancel(); }, idle);
-    while (run_posted()) run([this] { run_ready(); }, idle);
+    // A blocking call's `run` may start another blocking call, so repeat until nothing is posted.
+    for (blocking_pool_.join(); run_posted(); blocking_pool_.join()) {
+      run([this] { run_ready(); }, idle);
+    }
     while (!services_.empty()) services_.pop_back();
     if (loop_refs_ != 0) {
       panic("a context was destroyed before one of its channels, listeners or sockets");
@@ -87,7 +89,7 @@ class event_loop final : public scheduler, readiness_listener {
   bool running() const noexcept { return running_; }
 
   /// See `blocking_call`. The loop is not destroyed before the call's `run`.
-  void offload(blocking_call& call) { blocking_pool_.submit(call); }
+  void offload(blocking_call& call) noexcept { blocking_pool_.submit(call, *this); }
 
   void activate(source& input) noexcept {
     input.last_work_ = now_;
@@ -262,7 +264,9 @@ class event_loop final : public scheduler, readiness_listener {
   cancel_source background_stop_;
   std::size_t background_count_ = 0;
   std::vector<std::pair<std::type_index, std::shared_ptr<void>>> services_;
-  blocking_pool blocking_pool_{*this};
+  // Enough threads that a slow name server, and the rails of two cables that each take seconds to
+  // close, delay no other call.
+  blocking_pool blocking_pool_{16};
 };
 
 /// A counted reference to a loop. Destroying the loop while one exists aborts with a message.

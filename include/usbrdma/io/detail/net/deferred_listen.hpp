@@ -14,7 +14,7 @@
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
 /// Resolves names in the blocking pool, and then has its owner open the sockets.
-class deferred_listen final : public blocking_call {
+class deferred_listen {
  public:
   /// Opens the sockets, given the first address of each name.
   using opener = std::function<void(const std::vector<socket_address>&)>;
@@ -29,8 +29,8 @@ class deferred_listen final : public blocking_call {
       return nullptr;
     }
     auto call = std::make_shared<deferred_listen>(std::move(names), std::move(open));
-    loop.offload(*call);
-    call->self_ = call;
+    offloaded_call<>::start(
+        loop, [call]() noexcept { call->look_up_names(); }, [call] { call->settle(); });
     {
       std::unique_lock lock(call->mutex_);
       if (!call->answered_.wait_for(lock, quick_answer, [&] { return call->has_answer_; })) {
@@ -75,7 +75,7 @@ class deferred_listen final : public blocking_call {
     return found;
   }
 
-  void perform() noexcept override {
+  void look_up_names() noexcept {
     try {
       found_ = first_addresses(names_);
     } catch (...) {
@@ -84,11 +84,6 @@ class deferred_listen final : public blocking_call {
     const std::lock_guard lock(mutex_);
     has_answer_ = true;
     answered_.notify_all();
-  }
-
-  void run() noexcept override {
-    const std::shared_ptr<deferred_listen> keep_alive = std::move(self_);
-    settle();
   }
 
   void settle() noexcept {
@@ -108,7 +103,6 @@ class deferred_listen final : public blocking_call {
   }
 
   std::vector<host_and_port> names_;
-  std::shared_ptr<deferred_listen> self_;  // Keeps this object alive until `run`.
 
   std::mutex mutex_;
   std::condition_variable answered_;
