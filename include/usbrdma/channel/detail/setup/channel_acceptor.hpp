@@ -9,13 +9,11 @@
 #include <vector>
 
 #include <usbrdma/channel/channel.hpp>
-#include <usbrdma/channel/detail/setup/cable_warnings.hpp>
 #include <usbrdma/channel/detail/setup/listen_sockets.hpp>
+#include <usbrdma/channel/detail/setup/local_endpoints.hpp>
 #include <usbrdma/channel/detail/setup/route.hpp>
 #include <usbrdma/core/when.hpp>
 #include <usbrdma/io/detail/net/deferred_listen.hpp>
-#include <usbrdma/lanes/device_monitor.hpp>
-#include <usbrdma/lanes/endpoint_survey.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -190,21 +188,21 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     const shared_socket& socket = handshaker.records().socket();
     const socket_address far = remote_address_of(socket->get("accept"));
     const identity peer = identity::read(request);
-    const std::uint64_t generation = loop_->service<device_monitor>().generation();
-    const survey_result here = co_await survey(!far.is_loopback());
+    local_endpoints here(*loop_);
+    survey_result found = co_await survey(!far.is_loopback());
+    here.update(std::move(found));
     check_takes_channels();
     const auto state = std::make_shared<connection>(
         *loop_, settings_, random_value<session_token>(), peer, far.text());
     channel opened = internal::make<channel>(state->make_owner());
     state->keep(owner_.lock());
 
-    const std::string offered = encode_endpoints(here.endpoints);
-    state->spawn(watch_channel(shared_from_this(), state, !far.is_loopback(), generation, offered));
+    state->spawn(watch_channel(shared_from_this(), state, !far.is_loopback(), here));
     record_writer reply;
     identity{settings_.id, settings_.peer_timeout}.write(reply);
     const peer_ports ports{local_address_of(socket->get("accept")).port(),
                            spare_.addresses().front().port()};
-    reply.put(state->token()).put(ports).put(offered);
+    reply.put(state->token()).put(ports).put(encode_endpoints(here.all()));
     co_await handshaker.reply(reply);
 
     co_await handshaker.records().receive();
@@ -220,7 +218,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     co_await handshaker.records().send(ready);
     state->add_heartbeat_connection(socket->release(), heartbeat_thread::role::standby);
     state->establish();
-    warn_of_ports(*state, here.faults);
+    here.warn_of_faults(*state, duration::zero());
     if (closed_) co_return;
     backlog_.push_back(std::move(opened));
     arrived_.notify_all();
@@ -230,24 +228,19 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   /// endpoints.
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the frame keeps `self` alive.
   task<> watch_channel(std::shared_ptr<channel_acceptor> /*self*/,
-                       std::shared_ptr<connection> state, bool with_tcp, std::uint64_t generation,
-                       std::string advertised) {
+                       std::shared_ptr<connection> state, bool with_tcp, local_endpoints here) {
     channels_[state->token().channel] = state;
-    port_warnings warnings;
     for (;;) {
-      const result<> slept = co_await attempt(sleep(device_monitor::period));
-      if (!slept) break;
       try {
-        const std::uint64_t now = loop_->service<device_monitor>().generation();
-        if (now != std::exchange(generation, now)) {
-          const survey_result here = co_await survey(with_tcp);
-          warnings.note(here.faults);
-          const std::string before = std::exchange(advertised, encode_endpoints(here.endpoints));
-          if (advertised != before && !state->has_ended()) {
-            state->protocol().send_note(std::as_bytes(std::span(advertised)));
+        co_await sleep(device_monitor::period);
+        if (here.needs_survey()) {
+          survey_result found = co_await survey(with_tcp);
+          if (here.update(std::move(found)) && !state->has_ended()) {
+            const std::string note = encode_endpoints(here.all());
+            state->protocol().send_note(std::as_bytes(std::span(note)));
           }
         }
-        warnings.warn(*state, cable_settling_time);
+        here.warn_of_faults(*state, cable_settling_time);
       } catch (const std::system_error& failure) {
         if (failure.code() == errc::cancelled) break;
         log(log_level::info, "cannot look for new lanes to ", state->peer_name(), ": ",

@@ -7,11 +7,9 @@
 #include <string>
 #include <vector>
 
-#include <usbrdma/channel/detail/setup/cable_warnings.hpp>
+#include <usbrdma/channel/detail/setup/local_endpoints.hpp>
 #include <usbrdma/channel/detail/setup/route_table.hpp>
 #include <usbrdma/core/when.hpp>
-#include <usbrdma/lanes/device_monitor.hpp>
-#include <usbrdma/lanes/endpoint_survey.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -22,18 +20,17 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
   /// Over the loopback no interface is looked at.
   lane_connector(std::shared_ptr<connection> channel, peer_ports ports, bool over_loopback)
       : channel_(std::move(channel)),
-        monitor_(&channel_->loop().service<device_monitor>()),
         opener_(*channel_, ports),
         routes_(*channel_),
-        over_loopback_(over_loopback) {}
+        over_loopback_(over_loopback),
+        local_(channel_->loop()) {}
 
   /// `given` are the addresses that the user dialled, each with the interface that leads there. It
   /// waits until the first lanes are up, and throws if none may carry data.
   task<> start(std::vector<tcp_way> given, std::vector<endpoint> offered) {
     remote_ = std::move(offered);
-    generation_ = monitor_->generation();
-    local_ = co_await survey();
-    warnings_.note(local_.faults);
+    survey_result found = co_await survey();
+    local_.update(std::move(found));
     for (const tcp_way& way : given) {
       route& added = routes_.all().emplace_back();
       const auto index = static_cast<std::uint32_t>(routes_.all().size());
@@ -43,7 +40,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
       added.ways = {{{}, {}, way.to}};
       added.was_given = true;
     }
-    routes_.update(local_.endpoints, remote_);
+    routes_.update(local_.all(), remote_);
     for (route& each : routes_.all()) channel_->spawn(maintain(shared_from_this(), each));
     channel_->spawn(watch_endpoints(shared_from_this()));
 
@@ -158,23 +155,17 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
 
   /// Call it when either side's endpoints, or what is known of the wires, may have changed.
   void reroute() {
-    for (route* each : routes_.update(local_.endpoints, remote_)) {
+    for (route* each : routes_.update(local_.all(), remote_)) {
       channel_->spawn(maintain(shared_from_this(), *each));
     }
     channel_->changed().notify_all();
   }
 
-  /// `found` is a new survey, if there was cause for one.
-  void apply_changes(std::optional<survey_result> found) {
-    bool changed = false;
+  /// `changed` says whether this side's endpoints have.
+  void apply_changes(bool changed) {
     if (std::optional<std::string> note = channel_->take_note()) {
       remote_ = decode_endpoints(std::move(*note));
       changed = true;
-    }
-    if (found) {
-      changed |= found->endpoints != local_.endpoints;
-      local_ = std::move(*found);
-      warnings_.note(local_.faults);
     }
     if (std::exchange(wires_changed_, false) || changed) reroute();
     if (changed) rerouted_.notify_all();
@@ -187,10 +178,12 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
     for (;;) {
       co_await sleep(device_monitor::period);
       try {
-        std::optional<survey_result> found;
-        const std::uint64_t now = monitor_->generation();
-        if (now != std::exchange(generation_, now)) found = co_await survey();
-        apply_changes(std::move(found));
+        bool changed = false;
+        if (local_.needs_survey()) {
+          survey_result found = co_await survey();
+          changed = local_.update(std::move(found));
+        }
+        apply_changes(changed);
       } catch (const error& failure) {
         if (failure.code() == errc::cancelled) throw;
         if (failure.code() == errc::protocol_error) channel_->protocol().reject(failure.what());
@@ -203,7 +196,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
   /// What is wrong with this side's RDMA ports, or else why none of them pairs with the peer's.
   std::string rdma_problem() const {
     std::string text;
-    for (const port_fault& fault : local_.faults) {
+    for (const port_fault& fault : local_.faults()) {
       text += concat(text.empty() ? "" : "; ", fault.name, ": ", fault.problem);
     }
     if (!text.empty() || !channel_->settings().lanes.allows_some(lane_kind::verbs)) return text;
@@ -219,7 +212,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
       }
       return names.empty() ? "only the address that was dialled" : names;
     };
-    std::string text = concat("no lane may carry data. This side has ", list_of(local_.endpoints),
+    std::string text = concat("no lane may carry data. This side has ", list_of(local_.all()),
                               "; the peer offers ", list_of(remote_));
     for (const std::string& remark :
          {channel_->settings().lanes.describe(), rdma_problem(), channel_->protocol().cause()}) {
@@ -232,7 +225,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
       if (!routes_.is_open(each) && !each.last_failure.empty())
         text += concat("; ", name, " to ", each.ends.remote.name, ": ", each.last_failure);
     }
-    if (local_.endpoints.empty())
+    if (local_.all().empty())
       text += ". `usbrdma doctor` lists this side's interfaces and RDMA devices";
     return text;
   }
@@ -252,14 +245,14 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
       is_first_warning(failed->ends.cable);
       return;
     }
-    for (const port_fault& fault : local_.faults) {
+    for (const port_fault& fault : local_.faults()) {
       if (fault.deserves_warning) is_first_warning(fault.cable);
     }
   }
 
   /// Warns of the RDMA cables that have been of no use for at least `time`.
   void warn_of_cables(duration time) {
-    warnings_.warn(*channel_, time);
+    local_.warn_of_faults(*channel_, time);
     const time_point since = clock::now() - time;
     for (route& each : routes_.all()) {
       const bool should_work = each.ends.local.kind == lane_kind::verbs && each.offered &&
@@ -272,13 +265,10 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
   }
 
   std::shared_ptr<connection> channel_;
-  device_monitor* monitor_;
   route_opener opener_;
   route_table routes_;
   bool over_loopback_;
-  std::uint64_t generation_ = 0;
-  survey_result local_;
-  port_warnings warnings_;
+  local_endpoints local_;
   std::vector<endpoint> remote_;
   bool wires_changed_ = false;
   signal rerouted_;
