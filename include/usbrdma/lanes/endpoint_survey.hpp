@@ -14,15 +14,15 @@ class endpoint_survey : immovable {
   explicit endpoint_survey(event_loop& loop) : loop_(&loop) {}
 
   /// The endpoints that `filter` says to connect, and the faults of the kinds that it allows.
-  task<survey_result> survey(const lane_filter& filter, bool with_tcp) {
+  task<survey_result> survey(const lane_filter& filter, bool with_interfaces) {
     survey_result all;
-    for (const lane_kind kind : lane_kinds) {
-      if (kind == lane_kind::tcp ? !with_tcp : !filter.allows_some(kind)) continue;
-      survey_call::handle& latest = latest_.at(static_cast<std::size_t>(kind));
+    for (const lane_kind_traits& each : lane_kinds) {
+      if (each.kind == control_kind ? !with_interfaces : !filter.allows_some(each.kind)) continue;
+      survey_call::handle& latest = latest_.at(rank_of(each.kind));
       // Only a survey that begins after this call will do. Callers that wait together share it.
       const survey_call::handle earlier = latest;
       if (earlier && !earlier->is_done()) co_await earlier->wait("looking for lanes");
-      if (latest == earlier) latest = start(*transport_for(*loop_, kind));
+      if (latest == earlier) latest = start(each.transport_of(*loop_));
       const survey_call::handle call = latest;
       if (!call->is_done()) co_await call->wait("looking for lanes");
       const survey_result& found = call->value();

@@ -19,18 +19,15 @@ class lane_filter {
     for (const std::string_view item : split(text, ',')) {
       const std::size_t colon = item.find(':');
       const std::string_view name = colon == std::string_view::npos ? "" : item.substr(colon + 1);
-      const auto* kind = std::find_if(lane_kinds.begin(), lane_kinds.end(), [&](lane_kind each) {
-        return to_string(each) == item.substr(0, colon);
+      const auto* found = std::ranges::find_if(lane_kinds, [&](const lane_kind_traits& each) {
+        return to_string(each.kind) == item.substr(0, colon);
       });
-      const bool bad_name =
-          colon != std::string_view::npos && (name.empty() || item.starts_with("shm"));
-      if (kind == lane_kinds.end() || bad_name) {
-        throw error(
-            errc::invalid_argument,
-            concat(origin, " has ", quote(item),
-                   ": use a comma list of tcp, verbs, shm, tcp:INTERFACE and verbs:DEVICE"));
+      if (found == lane_kinds.end() ||
+          (colon != std::string_view::npos && (name.empty() || found->name_syntax.empty()))) {
+        throw error(errc::invalid_argument,
+                    concat(origin, " has ", quote(item), ": use a comma list of ", syntax()));
       }
-      rules_.push_back({*kind, std::string(name)});
+      rules_.push_back({found->kind, std::string(name)});
     }
   }
 
@@ -49,7 +46,7 @@ class lane_filter {
   /// and heartbeats. Every TCP endpoint is then connected, so that those do not depend on one
   /// cable.
   bool should_connect(const endpoint& end) const {
-    return allows(end.kind, end.name) || (end.kind == lane_kind::tcp && !allows_some(end.kind));
+    return allows(end.kind, end.name) || (end.kind == control_kind && !allows_some(end.kind));
   }
 
   /// For an error message. Empty if everything is allowed.
@@ -62,6 +59,18 @@ class lane_filter {
     lane_kind kind;
     std::string name;  // Empty for all of the kind.
   };
+
+  static std::string syntax() {
+    std::string kinds;
+    std::string named;
+    for (const lane_kind_traits& each : lane_kinds) {
+      kinds = concat(to_string(each.kind), kinds.empty() ? "" : ", ", kinds);
+      if (each.name_syntax.empty()) continue;
+      named = concat(named.empty() ? " and " : ", ", to_string(each.kind), ":", each.name_syntax,
+                     named);
+    }
+    return kinds + named;
+  }
 
   std::string text_;
   std::string origin_;

@@ -21,4 +21,10 @@ constexpr std::string_view to_string(lane_kind kind) {
   return "unknown";
 }
 
+namespace detail {
+
+/// A peer of a later version may name kinds above this one.
+inline constexpr lane_kind last_lane_kind = lane_kind::shm;
+
+}  // namespace detail
 }  // namespace usbrdma::inline USBRDMA_ABI

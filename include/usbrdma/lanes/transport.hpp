@@ -18,7 +18,7 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 struct endpoint {
   bool operator==(const endpoint&) const = default;
 
-  lane_kind kind = lane_kind::tcp;
+  lane_kind kind{};
   /// The interface or device, as USBRDMA_LANES names it.
   std::string name;
   /// Tells apart several endpoints of one name, such as ports or rails.
@@ -31,6 +31,11 @@ struct endpoint {
 };
 
 inline constexpr std::string_view every_wire = "*";
+
+/// The name of a lane at `end`, as in USBRDMA_LANES.
+inline std::string lane_name(const endpoint& end) {
+  return concat(to_string(end.kind), end.name.empty() ? "" : ":", end.name);
+}
 
 /// Two endpoints that may be joined. Only a handshake across them proves it.
 struct pairing {
@@ -50,7 +55,7 @@ struct pairing {
 struct port_fault {
   bool operator==(const port_fault&) const = default;
 
-  lane_kind kind = lane_kind::verbs;
+  lane_kind kind{};
   std::string name;
   /// As `pairing::cable`.
   std::string cable;
@@ -96,5 +101,25 @@ class transport {
  protected:
   ~transport() = default;
 };
+
+/// All that code outside a kind's folder knows of the kind.
+struct lane_kind_traits {
+  lane_kind kind{};
+  transport& (*transport_of)(event_loop&) = nullptr;
+  /// What follows the colon in USBRDMA_LANES. Empty if the endpoints have no names.
+  std::string_view name_syntax{};
+  /// What warnings call the hardware that the kind needs. If it is not empty, the user is told why
+  /// such hardware goes unused.
+  std::string_view hardware{};
+  /// Whether an endpoint takes only one lane, and one handshake, at a time.
+  bool exclusive_ends = false;
+  /// Throws if an environment variable of the kind has a bad value.
+  void (*check_environment)() = nullptr;
+};
+
+template <class Transport>
+transport& transport_service(event_loop& loop) {
+  return loop.service<Transport>();
+}
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

@@ -67,8 +67,7 @@ class lane_table {
       throw error(errc::limit_exceeded, "a channel has at most 256 lanes");
     lane_record& added = records_.emplace_back();
     added.info.kind = ends.local.kind;
-    added.info.name = to_string(ends.local.kind);
-    if (ends.local.kind != lane_kind::shm) added.info.name += concat(":", ends.local.name);
+    added.info.name = lane_name(ends.local);
     if (same_name_count > 0) added.info.name += concat("#", same_name_count + 1);
     added.ends = ends;
     return added;
@@ -78,7 +77,7 @@ class lane_table {
   lane_state state_for(const lane_record& record) const noexcept {
     if (!record.proven) return lane_state::down;
     const auto outranks = [&](const lane_record& other) {
-      return other.proven && other.info.kind > record.info.kind &&
+      return other.proven && rank_of(other.info.kind) < rank_of(record.info.kind) &&
              shares_wire(other.ends.local, record.ends.local.wire);
     };
     return std::any_of(records_.begin(), records_.end(), outranks) ? lane_state::spare

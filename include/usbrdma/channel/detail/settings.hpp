@@ -12,7 +12,6 @@
 #include <usbrdma/channel/options.hpp>
 #include <usbrdma/core/log.hpp>
 #include <usbrdma/lanes/filter.hpp>
-#include <usbrdma/verbs/detail/settings.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -31,7 +30,9 @@ struct channel_settings {
         connect_timeout(saturate(given.connect_timeout)),
         key(given.authenticator),
         on_lane_event(given.on_lane_event) {
-    static_cast<void>(verbs_settings::from_environment());  // Report a bad value now.
+    for (const lane_kind_traits& kind : lane_kinds) {
+      if (kind.check_environment != nullptr) kind.check_environment();
+    }
     if (id.size() > max_id_size)
       throw error(errc::invalid_argument, "channel_options::id has more than 256 bytes");
     if (given.connect_timeout.count() <= 0) {

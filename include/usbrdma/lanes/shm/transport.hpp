@@ -34,12 +34,6 @@ class shm_transport final : public transport {
                            .details = details.data()}}};
   }
 
-  std::string no_pairing_reason() const override {
-    if (host_id_.empty())
-      return "shared memory needs /proc, to tell whether a peer is on this host";
-    return "shared memory joins only processes on one host and in one network namespace";
-  }
-
   std::vector<pairing> pair(std::span<const endpoint> local, std::span<const endpoint> remote,
                             std::span<const pairing> /*wires*/) override {
     if (local.empty() || remote.empty() || local[0].details != remote[0].details) return {};
@@ -141,5 +135,7 @@ class shm_transport final : public transport {
   event_loop* loop_;
   std::string host_id_ = own_host_id();
 };
+
+inline constexpr lane_kind_traits shm_traits{lane_kind::shm, transport_service<shm_transport>};
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

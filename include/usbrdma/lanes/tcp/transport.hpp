@@ -75,6 +75,25 @@ class tcp_transport final : public transport {
     return {lane_kind::tcp, interface.name, 0, interface.name, details.data()};
   }
 
+  /// An end of the lane to the `index`th address that the user dialled. The connecting side leaves
+  /// the far interface empty.
+  static endpoint dialled_endpoint(const std::string& interface, std::uint32_t index) {
+    return {lane_kind::tcp, interface, index, interface, {}};
+  }
+
+  /// Takes every address but those in `bound` out of the TCP endpoints among `ends`.
+  static void keep_addresses(std::vector<endpoint>& ends, std::span<const socket_address> bound) {
+    for (endpoint& end : ends) {
+      if (end.kind != lane_kind::tcp) continue;
+      network_interface interface = interface_of(end);
+      std::erase_if(interface.subnets, [bound](const subnet& own) {
+        return std::ranges::count(bound, own.host, &socket_address::host) == 0;
+      });
+      end = interface.subnets.empty() ? endpoint() : endpoint_for(interface);
+    }
+    std::erase(ends, endpoint());
+  }
+
   static network_interface interface_of(const endpoint& end) {
     record_reader details(end.details);
     network_interface interface{end.name, {}};
@@ -114,6 +133,12 @@ class tcp_transport final : public transport {
   static constexpr std::size_t max_ways = 3;
 
   event_loop* loop_;
+};
+
+inline constexpr lane_kind_traits tcp_traits{
+    .kind = lane_kind::tcp,
+    .transport_of = transport_service<tcp_transport>,
+    .name_syntax = "INTERFACE",
 };
 
 inline task<shared_socket> connect_by(event_loop& loop, const tcp_way& way, std::uint16_t port) {

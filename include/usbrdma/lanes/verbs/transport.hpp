@@ -145,4 +145,13 @@ class verbs_transport final : public transport {
   std::map<std::string, std::weak_ptr<verbs_domain>> domains_;
 };
 
+inline constexpr lane_kind_traits verbs_traits{
+    .kind = lane_kind::verbs,
+    .transport_of = transport_service<verbs_transport>,
+    .name_syntax = "DEVICE",
+    .hardware = "RDMA",
+    .exclusive_ends = true,
+    .check_environment = [] { static_cast<void>(verbs_settings::from_environment()); },
+};
+
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

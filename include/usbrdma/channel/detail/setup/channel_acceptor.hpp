@@ -109,20 +109,10 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   void spawn(task<> work) { loop_->spawn_background(std::move(work), stop_); }
 
   /// A listener that is bound to certain addresses offers no others.
-  task<survey_result> survey(bool with_tcp) {
+  task<survey_result> survey(bool with_interfaces) {
     survey_result found =
-        co_await loop_->service<endpoint_survey>().survey(settings_.lanes, with_tcp);
-    if (any_wildcard(addresses())) co_return found;
-    for (endpoint& end : found.endpoints) {
-      if (end.kind != lane_kind::tcp) continue;
-      network_interface interface = tcp_transport::interface_of(end);
-      std::erase_if(interface.subnets, [this](const subnet& own) {
-        return std::none_of(addresses().begin(), addresses().end(),
-                            [&](const auto& bound) { return bound.host() == own.host; });
-      });
-      end = interface.subnets.empty() ? endpoint() : tcp_transport::endpoint_for(interface);
-    }
-    std::erase(found.endpoints, endpoint());
+        co_await loop_->service<endpoint_survey>().survey(settings_.lanes, with_interfaces);
+    if (!any_wildcard(addresses())) control_transport::keep_addresses(found.endpoints, addresses());
     co_return found;
   }
 
@@ -228,13 +218,14 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   /// endpoints.
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the frame keeps `self` alive.
   task<> watch_channel(std::shared_ptr<channel_acceptor> /*self*/,
-                       std::shared_ptr<connection> state, bool with_tcp, local_endpoints here) {
+                       std::shared_ptr<connection> state, bool with_interfaces,
+                       local_endpoints here) {
     channels_[state->token().channel] = state;
     for (;;) {
       try {
         co_await sleep(device_monitor::period);
         if (here.needs_survey()) {
-          survey_result found = co_await survey(with_tcp);
+          survey_result found = co_await survey(with_interfaces);
           if (here.update(std::move(found)) && !state->has_ended()) {
             const std::string note = encode_endpoints(here.all());
             state->protocol().send_note(std::as_bytes(std::span(note)));
@@ -253,19 +244,18 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   /// This side's end of a lane that the peer asks for. A TCP socket is bound to that interface, so
   /// that the rest of the handshake shows that this cable works.
   task<endpoint> find_end(endpoint named, shared_socket socket) {
-    if (named.kind == lane_kind::tcp && named.name.empty()) {
+    if (named.kind == control_kind && named.name.empty()) {
       auto find = [own = local_address_of(socket->get("accept"))] { return interface_with(own); };
       const std::string interface = co_await offload(std::move(find), "listing interfaces");
-      co_return endpoint{lane_kind::tcp, interface, named.index, interface, {}};
+      co_return control_transport::dialled_endpoint(interface, named.index);
     }
-    const survey_result here = co_await survey(named.kind == lane_kind::tcp);
+    const survey_result here = co_await survey(named.kind == control_kind);
     for (const endpoint& end : here.endpoints) {
       if (!same_place(end, named)) continue;
-      if (end.kind == lane_kind::tcp) bind_to_interface(socket->get("accept"), end.name);
+      if (end.kind == control_kind) bind_to_interface(socket->get("accept"), end.name);
       co_return end;
     }
-    throw error(errc::no_lane,
-                concat("it has no ", to_string(named.kind), ":", named.name, " now"));
+    throw error(errc::no_lane, concat("it has no ", lane_name(named), " now"));
   }
 
   task<> join(handshake& handshaker, record_reader& request, purpose what) {
@@ -295,16 +285,16 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     const bool may_carry = request.get<std::uint8_t>("data flag", 1) != 0 &&
                            settings_.lanes.allows(ends.local.kind, ends.local.name);
     reply.put(static_cast<std::uint8_t>(may_carry)).put(ends.local.name);
-    // The peer dials only a lane that it has given up. On USB4 the new one needs the old one's
-    // rail.
+    // The peer dials only a lane that it has given up. The new one needs the old one's end, if
+    // that is exclusive.
     const lane_record* earlier = state->lanes().find(ends);
     if (earlier != nullptr && earlier->session_id < session_id &&
-        ends.local.kind == lane_kind::verbs) {
+        traits_of(ends.local.kind).exclusive_ends) {
       state->protocol().fail_session(earlier->session_id, "the peer has replaced it");
     }
     co_await handshaker.reply(reply);
     std::unique_ptr<lane> carrier =
-        co_await transport_for(*loop_, ends.local.kind)->answer(handshaker.records(), ends);
+        co_await transport_for(*loop_, ends.local.kind).answer(handshaker.records(), ends);
     state->attach(session_id, std::move(carrier), ends, may_carry, ends.remote.name);
   }
 

@@ -78,7 +78,7 @@ inline std::vector<endpoint> decode_endpoints(std::string encoded) {
   record_reader list(std::move(encoded));
   std::vector<endpoint> ends(list.get<std::uint16_t>("count of endpoints", max_endpoints));
   for (endpoint& end : ends) end = read_endpoint(list);
-  std::erase_if(ends, [](const endpoint& end) { return end.kind > lane_kind::shm; });
+  std::erase_if(ends, [](const endpoint& end) { return end.kind > last_lane_kind; });
   return ends;
 }
 

@@ -34,9 +34,8 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
     for (const tcp_way& way : given) {
       route& added = routes_.all().emplace_back();
       const auto index = static_cast<std::uint32_t>(routes_.all().size());
-      added.ends = {{lane_kind::tcp, way.interface, index, way.interface, {}},
-                    {lane_kind::tcp, {}, index, {}, {}},
-                    true};
+      added.ends = {control_transport::dialled_endpoint(way.interface, index),
+                    control_transport::dialled_endpoint("", index), true};
       added.ways = {{{}, {}, way.to}};
       added.was_given = true;
     }
@@ -53,7 +52,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
       co_await when_any(channel_->changed().wait("looking for lanes"), sleep(unlikely_wait));
     }
     if (!channel_->lanes().any_carries()) throw error(errc::no_lane, explain_no_lane());
-    announce_fallback();
+    for (const lane_kind_traits& kind : lane_kinds) announce_fallback_from(kind);
     warn_of_cables(duration::zero());
   }
 
@@ -80,7 +79,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
 
   task<> open(route& way) {
     // A replugged interface has a new index, which is part of a link-local address.
-    if (!way.was_given && !way.ways.empty()) way.ways = tcp_transport::ways_for(way.ends);
+    if (!way.was_given && !way.ways.empty()) way.ways = control_transport::ways_for(way.ends);
     if (!routes_.is_open(way)) {
       std::vector<tcp_way> ways = way.ways.empty() ? routes_.any_ways() : way.ways;
       co_await opener_.open_lane(way, std::move(ways));
@@ -193,33 +192,33 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
     }
   }
 
-  /// What is wrong with this side's RDMA ports, or else why none of them pairs with the peer's.
-  std::string rdma_problem() const {
+  /// What is wrong with this side's ports of a kind, or else why none pairs with the peer's.
+  std::string problem_with(lane_kind kind) const {
     std::string text;
     for (const port_fault& fault : local_.faults()) {
-      text += concat(text.empty() ? "" : "; ", fault.name, ": ", fault.problem);
+      if (fault.kind == kind)
+        text += concat(text.empty() ? "" : "; ", fault.name, ": ", fault.problem);
     }
-    if (!text.empty() || !channel_->settings().lanes.allows_some(lane_kind::verbs)) return text;
-    return transport_for(channel_->loop(), lane_kind::verbs)->no_pairing_reason();
+    if (!text.empty() || !channel_->settings().lanes.allows_some(kind)) return text;
+    return transport_for(channel_->loop(), kind).no_pairing_reason();
   }
 
   std::string explain_no_lane() const {
     const auto list_of = [](const std::vector<endpoint>& ends) {
       std::string names;
-      for (const endpoint& end : ends) {
-        names += concat(names.empty() ? "" : ", ", to_string(end.kind));
-        if (!end.name.empty()) names += concat(":", end.name);
-      }
+      for (const endpoint& end : ends) names += concat(names.empty() ? "" : ", ", lane_name(end));
       return names.empty() ? "only the address that was dialled" : names;
     };
     std::string text = concat("no lane may carry data. This side has ", list_of(local_.all()),
                               "; the peer offers ", list_of(remote_));
-    for (const std::string& remark :
-         {channel_->settings().lanes.describe(), rdma_problem(), channel_->protocol().cause()}) {
-      if (!remark.empty()) text += concat("; ", remark);
-    }
+    const auto remark = [&text](const std::string& words) {
+      if (!words.empty()) text += concat("; ", words);
+    };
+    remark(channel_->settings().lanes.describe());
+    for (const lane_kind_traits& each : lane_kinds) remark(problem_with(each.kind));
+    remark(channel_->protocol().cause());
     for (const route& each : routes_.all()) {
-      const std::string name = concat(to_string(each.ends.local.kind), ":", each.ends.local.name);
+      const std::string name = lane_name(each.ends.local);
       if (routes_.is_open(each))
         text += concat("; ", name, " connects, but one side's USBRDMA_LANES rules it out");
       if (!routes_.is_open(each) && !each.last_failure.empty())
@@ -230,32 +229,33 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
     return text;
   }
 
-  /// If the channel has opened with TCP alone, says why RDMA is not used. The cables that the
-  /// message names get no further warning.
-  void announce_fallback() const {
+  /// If the channel has opened with TCP alone, says why the hardware of `better` is not used. The
+  /// cables that the message names get no further warning.
+  void announce_fallback_from(const lane_kind_traits& better) const {
+    if (better.hardware.empty()) return;
     const route* failed = nullptr;
     for (const route& each : routes_.all()) {
-      if (each.ends.local.kind != lane_kind::tcp && routes_.is_open(each)) return;
-      if (each.ends.local.kind == lane_kind::verbs && each.ends.likely) failed = &each;
+      if (each.ends.local.kind != control_kind && routes_.is_open(each)) return;
+      if (each.ends.local.kind == better.kind && each.ends.likely) failed = &each;
     }
-    const std::string reason = failed != nullptr ? failed->last_failure : rdma_problem();
+    const std::string reason = failed != nullptr ? failed->last_failure : problem_with(better.kind);
     if (reason.empty()) return;
-    announce("using TCP, because RDMA is not available: ", reason);
+    announce("using TCP, because ", better.hardware, " is not available: ", reason);
     if (failed != nullptr) {
       is_first_warning(failed->ends.cable);
       return;
     }
     for (const port_fault& fault : local_.faults()) {
-      if (fault.deserves_warning) is_first_warning(fault.cable);
+      if (fault.kind == better.kind && fault.deserves_warning) is_first_warning(fault.cable);
     }
   }
 
-  /// Warns of the RDMA cables that have been of no use for at least `time`.
+  /// Warns of the cables that have been of no use for at least `time`.
   void warn_of_cables(duration time) {
     local_.warn_of_faults(*channel_, time);
     const time_point since = clock::now() - time;
     for (route& each : routes_.all()) {
-      const bool should_work = each.ends.local.kind == lane_kind::verbs && each.offered &&
+      const bool should_work = !traits_of(each.ends.local.kind).hardware.empty() && each.offered &&
                                each.ends.likely && each.tried && routes_.is_wanted(each);
       if (!should_work || each.failing_since > since || !needs_cables(*channel_)) continue;
       if (std::exchange(each.was_warned_of, true) || !is_first_warning(each.ends.cable)) continue;

@@ -18,7 +18,7 @@ inline constexpr duration cable_settling_time = std::chrono::seconds(3);
 /// Between processes of one host no cable matters.
 inline bool needs_cables(connection& channel) noexcept {
   return std::ranges::none_of(channel.lanes().all(), [](const lane_record& lane) {
-    return lane.info.kind == lane_kind::shm && lane.session_id != 0;
+    return lane.ends.local.wire == every_wire && lane.session_id != 0;
   });
 }
 

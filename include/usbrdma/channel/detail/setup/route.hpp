@@ -22,6 +22,7 @@ struct peer_ports {
 /// A pairing that the connecting side tries to keep a lane on.
 struct route {
   bool is_failing() const noexcept { return failing_since != never; }
+  bool is_exclusive() const noexcept { return traits_of(ends.local.kind).exclusive_ends; }
 
   pairing ends;
   /// For TCP. A way with a port is an address that the user gave.
@@ -61,7 +62,7 @@ class route_opener {
     const bool may_carry = accepted.reply.get<std::uint8_t>("data flag", 1) != 0;
     const std::string far_name = printable(accepted.reply.get_text("endpoint name"));
 
-    transport& kind = *transport_for(channel_->loop(), ends.local.kind);
+    transport& kind = transport_for(channel_->loop(), ends.local.kind);
     result<std::unique_ptr<lane>> opened =
         co_await attempt(with_timeout(kind.dial(accepted.records, ends), handshake_limit));
     // Close gracefully, so that the handshake's last record, or its refusal, still arrives.

@@ -42,7 +42,7 @@ class route_table {
              (!other.tried || has_been_up(other));
     };
     if (way.was_given) return std::ranges::none_of(routes_, replaces_it);
-    if (way.ends.local.kind == lane_kind::verbs) {
+    if (way.is_exclusive()) {
       return !any_conflicting(way, [this](const route& other) { return is_open(other); }) &&
              !waits_for_others(way);
     }
@@ -52,7 +52,7 @@ class route_table {
 
   /// Whether a route that is not wanted now may be, once the attempts of others are over.
   ///
-  /// An RDMA port has one lane and one handshake at a time, and its likely route goes first.
+  /// An exclusive end has one lane and one handshake at a time, and its likely route goes first.
   bool waits_for_others(const route& way) const noexcept {
     if (way.was_given) {
       return std::ranges::any_of(routes_, [](const route& other) {
@@ -60,7 +60,7 @@ class route_table {
       });
     }
     const auto has_lane = [this](const route& other) { return is_open(other); };
-    return way.ends.local.kind == lane_kind::verbs && any_conflicting(way, [&](const route& other) {
+    return way.is_exclusive() && any_conflicting(way, [&](const route& other) {
              const bool goes_first = is_expected(other) && !is_expected(way) &&
                                      (!other.is_failing() || !other.tried) && !is_open(other) &&
                                      !any_conflicting(other, has_lane);
@@ -87,21 +87,22 @@ class route_table {
     const auto pair_kind = [&](lane_kind kind, std::span<const pairing> wires) {
       const std::vector<endpoint> here = of_kind(local, kind);
       if (here.empty()) return std::vector<pairing>();
-      return transport_for(channel_->loop(), kind)->pair(here, of_kind(remote, kind), wires);
+      return transport_for(channel_->loop(), kind).pair(here, of_kind(remote, kind), wires);
     };
-    const std::vector<pairing> by_tcp = pair_kind(lane_kind::tcp, {});
-    const std::vector<pairing> wires = joined_wires(by_tcp);
+    const std::vector<pairing> interfaces = pair_kind(control_kind, {});
+    const std::vector<pairing> wires = joined_wires(interfaces);
     std::vector<route*> fresh;
     for (route& each : routes_) {
       // The failures of a cable that was out do not count against it when it is back.
       if (!std::exchange(each.offered, each.was_given)) each.failing_since = never;
     }
-    for (const lane_kind kind : lane_kinds) {
-      for (const pairing& ends : kind == lane_kind::tcp ? by_tcp : pair_kind(kind, wires)) {
+    for (const lane_kind_traits& each : lane_kinds) {
+      for (const pairing& ends :
+           each.kind == control_kind ? interfaces : pair_kind(each.kind, wires)) {
         route* known = find(ends);
         if (known == nullptr && routes_.size() >= max_routes) continue;
         if (known == nullptr) fresh.push_back(known = &routes_.emplace_back());
-        if (kind == lane_kind::tcp) known->ways = tcp_transport::ways_for(ends);
+        if (each.kind == control_kind) known->ways = control_transport::ways_for(ends);
         if (known->ends.local != ends.local || known->ends.remote != ends.remote) {
           known->variant = 0;
           known->first_variant_works = false;
@@ -113,11 +114,11 @@ class route_table {
     return fresh;
   }
 
-  /// Ends the verbs lanes whose ports are now paired otherwise. Such a lane works, with each
+  /// Ends the lanes whose exclusive ends are now paired otherwise. Such a lane works, with each
   /// direction on another USB4 cable, but would be lost with either.
   void close_crossed_lanes() noexcept {
     for (const route& way : routes_) {
-      if (way.offered || way.ends.local.kind != lane_kind::verbs || !is_open(way)) continue;
+      if (way.offered || !way.is_exclusive() || !is_open(way)) continue;
       if (!any_conflicting(way, is_expected)) continue;
       for (route& other : routes_) {
         if (share_an_end(way, other)) other.failing_since = never;  // So that they go first.
@@ -162,10 +163,10 @@ class route_table {
   }
 
   /// The pairs of interfaces that a lane joins now, and then those that one can be expected to.
-  std::vector<pairing> joined_wires(const std::vector<pairing>& by_tcp) {
+  std::vector<pairing> joined_wires(const std::vector<pairing>& interfaces) {
     std::vector<pairing> proven;
     std::vector<pairing> expected;
-    for (const pairing& ends : by_tcp) {
+    for (const pairing& ends : interfaces) {
       const route* way = find(ends);
       if (way != nullptr && is_open(*way)) {
         proven.push_back(ends);

@@ -80,7 +80,7 @@ inline link_info get_link(record_reader& fields) {
   for (lane_info& lane : link.lanes) {
     lane.name = printable(fields.get_text("lane"));
     lane.peer_name = printable(fields.get_text("far end"));
-    lane.kind = fields.get("lane kind", lane_kind::shm);
+    lane.kind = fields.get("lane kind", last_lane_kind);
     lane.state = fields.get("lane state", lane_state::down);
     lane.rate = static_cast<double>(figure("lane rate"));
     lane.round_trip = std::chrono::nanoseconds(figure("lane round trip"));
