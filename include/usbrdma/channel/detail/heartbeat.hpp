@@ -27,8 +27,10 @@ class heartbeat_thread : immovable {
 
   /// What the connections of one channel share.
   struct channel_state {
-    std::atomic<time_point> last_tick;  // When the loop last ran the channel's timer.
-    int active_connections = 0;         // Those with no error. Guarded by the thread's mutex.
+    const std::atomic<time_point>* last_tick;  // When the loop last ran the channel's timer.
+    duration period;
+    duration peer_timeout;       // The longer of the two sides'.
+    int active_connections = 0;  // Those with no error. Guarded by the thread's mutex.
   };
 
   /// A connection on which the thread sends while `last_tick` is over 1.5 heartbeat periods old.
@@ -37,7 +39,6 @@ class heartbeat_thread : immovable {
 
     int socket = -1;
     role use = role::active;
-    duration heartbeat{};
     channel_state* channel = nullptr;
     /// The errno that ended the thread's writing. A socket gives its error once, to whoever asks
     /// first.
@@ -60,7 +61,7 @@ class heartbeat_thread : immovable {
     const std::lock_guard lock(mutex_);
     targets_.push_back(entry);
     if (entry.is_active()) ++entry.channel->active_connections;
-    if (entry.heartbeat < period_) changed_.notify_one();
+    if (entry.channel->period < period_) changed_.notify_one();
   }
 
   void remove(target& entry) noexcept {
@@ -85,9 +86,9 @@ class heartbeat_thread : immovable {
       const time_point now = clock::now();
       period_ = std::chrono::hours(1);
       for (target& entry : targets_) {
-        period_ = std::min(period_, entry.heartbeat);
-        const time_point last_tick = entry.channel->last_tick.load(std::memory_order_relaxed);
-        if (now - last_tick >= entry.heartbeat * 3 / 2) send_heartbeat(entry);
+        period_ = std::min(period_, entry.channel->period);
+        const time_point last_tick = entry.channel->last_tick->load(std::memory_order_relaxed);
+        if (now - last_tick >= entry.channel->period * 3 / 2) send_heartbeat(entry);
       }
       changed_.wait_for(lock, period_);
     }
@@ -116,14 +117,13 @@ class heartbeat_events {
 class heartbeat_connection final : heartbeat_thread::target, readiness_listener {
  public:
   heartbeat_connection(event_loop& loop, descriptor connected, heartbeat_thread::role given,
-                       heartbeat_events& events, duration period, duration peer_timeout,
-                       heartbeat_thread::channel_state& shared)
+                       heartbeat_events& events, heartbeat_thread::channel_state& shared)
       : thread_(&loop.service<heartbeat_thread>()), events_(&events), owned_(std::move(connected)) {
     // On a dead cable TCP's retransmissions back off ever further, so let the connection time out
     // and be redialled. The limit exceeds the peer timeout, because a peer whose loop is busy
     // cannot dial or answer.
-    const auto probing = std::chrono::ceil<std::chrono::seconds>(4 * period);
-    const auto limit = std::chrono::ceil<std::chrono::milliseconds>(peer_timeout + probing);
+    const auto probing = std::chrono::ceil<std::chrono::seconds>(4 * shared.period);
+    const auto limit = std::chrono::ceil<std::chrono::milliseconds>(shared.peer_timeout + probing);
     set_option(owned_.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(limit.count()));
     // Keepalive lets an end that sends no heartbeats notice the dead cable too.
     const auto seconds = static_cast<int>(probing.count());
@@ -132,7 +132,6 @@ class heartbeat_connection final : heartbeat_thread::target, readiness_listener 
     set_option(owned_.get(), SOL_SOCKET, SO_KEEPALIVE, 1);
     set_abortive(owned_.get(), false);
     socket = owned_.get();
-    heartbeat = period;
     use = given;
     channel = &shared;
     thread_->add(*this);

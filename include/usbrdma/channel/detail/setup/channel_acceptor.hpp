@@ -206,7 +206,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     check_takes_channels();
     const record_writer ready;
     co_await handshaker.records().send(ready);
-    state->add_heartbeat_connection(socket->release(), heartbeat_thread::role::standby);
+    state->heartbeats().add(socket->release(), heartbeat_thread::role::standby);
     state->establish();
     here.warn_of_faults(*state, duration::zero());
     if (closed_) co_return;
@@ -277,7 +277,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     if (what == purpose::heartbeat) {
       co_await handshaker.reply(reply);
       set_abortive(socket->get("accept"), true);
-      state->add_heartbeat_connection(socket->release(), heartbeat_thread::role::active);
+      state->heartbeats().add(socket->release(), heartbeat_thread::role::active);
       co_return;
     }
     const auto session_id = request.get<std::uint32_t>("link");

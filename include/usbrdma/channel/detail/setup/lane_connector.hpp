@@ -72,7 +72,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
   bool lacks_heartbeat(const route& way) const noexcept {
     if (way.ways.empty()) return false;
     // The loopback cannot be unplugged, so one heartbeat connection serves all its routes.
-    if (way.ways.front().to.is_loopback()) return !channel_->has_active_heartbeat();
+    if (way.ways.front().to.is_loopback()) return !channel_->heartbeats().has_active();
     const auto entry = way.heartbeat.lock();
     return !(entry && entry->is_alive());
   }

@@ -73,7 +73,7 @@ inline task<channel> open_over(shared_socket socket, std::vector<tcp_way> given,
   co_await handshaker.records().send(ready);
   co_await handshaker.records().receive();
   if (!state->has_ended())
-    state->add_heartbeat_connection(socket->release(), heartbeat_thread::role::standby);
+    state->heartbeats().add(socket->release(), heartbeat_thread::role::standby);
   state->establish();
   co_return opened;
 }

@@ -79,8 +79,8 @@ class route_opener {
   task<> open_heartbeat(route& path) {
     const record_writer request = request_for(purpose::heartbeat, path.ends);
     const joined accepted = co_await join(path, path.ways, request.data());
-    path.heartbeat = channel_->add_heartbeat_connection(accepted.records.socket()->release(),
-                                                        heartbeat_thread::role::active);
+    path.heartbeat = channel_->heartbeats().add(accepted.records.socket()->release(),
+                                                heartbeat_thread::role::active);
   }
 
  private:
@@ -124,7 +124,7 @@ class route_opener {
         if (outcome || outcome.code() == errc::cancelled) co_return std::move(outcome).value();
         // The listener's port may belong to another process by now, but the spare one is the
         // peer's.
-        if (spare && outcome.code() == errc::peer_lost) channel_->on_unknown_to_peer();
+        if (spare && outcome.code() == errc::peer_lost) channel_->heartbeats().on_unknown_to_peer();
         if (!first_failure) first_failure = outcome.error();
         if (outcome.code() == errc::timed_out) break;
       }

@@ -1,6 +1,6 @@
 #pragma once
 
-// The queue entry that `context::post` makes.
+// The queue entry for a user's function, as `context::post` makes it.
 
 #include <concepts>
 #include <memory>
@@ -15,19 +15,23 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 template <std::invocable Function>
 class posted_call final : public runnable {
  public:
-  explicit posted_call(Function function) : function_(std::move(function)) {}
+  /// `if_thrown` is logged with an exception.
+  explicit posted_call(Function function,
+                       const char* if_thrown = "a function given to context::post threw")
+      : function_(std::move(function)), if_thrown_(if_thrown) {}
 
   void run() noexcept override {
     const std::unique_ptr<posted_call> self(this);
     try {
       function_();
     } catch (...) {
-      log_exception(log_level::error, "a function given to context::post threw");
+      log_exception(log_level::error, if_thrown_);
     }
   }
 
  private:
   Function function_;
+  const char* if_thrown_;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

@@ -1,0 +1,55 @@
+#pragma once
+
+// Runs a channel's engine on the event loop: it pumps in the loop's flush, and ticks on a timer.
+
+#include <atomic>
+
+#include <usbrdma/io/detail/loop/event_loop.hpp>
+#include <usbrdma/protocol/engine.hpp>
+
+namespace usbrdma::inline USBRDMA_ABI::detail {
+
+class engine_driver final : flusher, timer {
+ public:
+  engine_driver(event_loop& loop, engine_host& host, const engine::settings& chosen)
+      : loop_(loop), last_tick_(loop.now()), engine_(host, loop.now(), chosen) {}
+
+  ~engine_driver() {
+    loop_->cancel_flush(*this);
+    loop_->timers().clear(*this);
+  }
+
+  event_loop& loop() const noexcept { return *loop_; }
+  engine& protocol() noexcept { return engine_; }
+  const engine& protocol() const noexcept { return engine_; }
+  const std::atomic<time_point>& last_tick() const noexcept { return last_tick_; }
+  bool is_established() const noexcept { return established_; }
+
+  void request_pump() noexcept { loop_->request_flush(*this); }
+
+  /// Starts the ticks, and so the peer timeout.
+  void establish() noexcept {
+    established_ = true;
+    request_pump();
+  }
+
+ private:
+  void flush() noexcept override {
+    engine_.pump();
+    const time_point due = engine_.next_tick();
+    if (established_ && due != never && (!pending() || due < deadline()))
+      loop_->timers().set(*this, due);
+  }
+
+  void on_expiry() noexcept override {
+    last_tick_.store(loop_->now(), std::memory_order_relaxed);
+    engine_.tick();
+  }
+
+  loop_ref loop_;
+  bool established_ = false;
+  std::atomic<time_point> last_tick_;  // The heartbeat thread reads it.
+  engine engine_;
+};
+
+}  // namespace usbrdma::inline USBRDMA_ABI::detail
