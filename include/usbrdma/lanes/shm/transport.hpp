@@ -41,13 +41,11 @@ class shm_transport final : public transport {
   }
 
   task<std::unique_ptr<lane>> dial(record_socket& control, const pairing& /*ends*/) override {
-    shm_connection connection = co_await connect_handshake(control);
-    co_return make_lane(std::move(connection));
+    return make_lane(connect_handshake(control));
   }
 
   task<std::unique_ptr<lane>> answer(record_socket& control, const pairing& /*ends*/) override {
-    shm_connection connection = co_await accept_handshake(control);
-    co_return make_lane(std::move(connection));
+    return make_lane(accept_handshake(control));
   }
 
   static task<shm_connection> connect_handshake(record_socket& control) {
@@ -104,12 +102,13 @@ class shm_transport final : public transport {
     return concat(*boot, "/", network.st_ino);
   }
 
-  std::unique_ptr<lane> make_lane(shm_connection connection) const {
+  task<std::unique_ptr<lane>> make_lane(task<shm_connection> handshake) const {
+    shm_connection connection = co_await std::move(handshake);
     const std::string huge_pages =
         read_attribute("/sys/kernel/mm/transparent_hugepage/enabled").value_or("[never]");
     // On small pages the ring is faster.
     if (huge_pages.find("[never]") != std::string::npos) connection.token.reset();
-    return std::make_unique<shm_lane>(*loop_, std::move(connection));
+    co_return std::make_unique<shm_lane>(*loop_, std::move(connection));
   }
 
   static shm_connection make_connection(const descriptor& file, std::size_t side,

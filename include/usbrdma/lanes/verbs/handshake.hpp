@@ -76,11 +76,16 @@ class verbs_handshake : verbs_resources, immovable {
 
     const record_writer nothing;
     co_await connect();
+    post_receive();
     co_await exchange(nothing);
 
     co_await try_direct_transfers();
-    co_await try_slot_writes();
-    co_await send_probe();
+    if (post_slot_write()) {
+      co_await expect(step::write, "a first WRITE");
+      parameters_.peer_access = peer_.slot_keys;
+    }
+    post_probe();
+    co_await expect(step::send, "a full-size probe");
     record_writer abilities;
     abilities.put(static_cast<std::uint8_t>(parameters_.writes));
     abilities.put(static_cast<std::uint8_t>(parameters_.reads));
@@ -88,7 +93,8 @@ class verbs_handshake : verbs_resources, immovable {
     const bool peer_wrote = reply.get<std::uint8_t>("writes", 1) != 0;
     const bool peer_read = reply.get<std::uint8_t>("reads", 1) != 0;
 
-    co_await check_probe(peer_wrote);
+    co_await expect(step::receive, "receiving a full-size probe");
+    check_probe(peer_wrote);
     parameters_.writes = parameters_.writes && peer_wrote;
     parameters_.reads = parameters_.reads && peer_read;
     auto opened =
@@ -155,9 +161,11 @@ class verbs_handshake : verbs_resources, immovable {
                     " with MTU ", std::min(own_.address.mtu, peer_.address.mtu));
     parameters_.peer_slots = peer_.slots;
     parameters_.max_message = std::min(own_.max_message, peer_.max_message);
-    co_await connect_off_loop(connection, peer_.address, source,
-                              std::min(own_.max_reads, peer_.max_reads));
+    return connect_off_loop(connection, peer_.address, source,
+                            std::min(own_.max_reads, peer_.max_reads));
+  }
 
+  void post_receive() {
     ibv_sge sge = pool->sge(pool->slots().first(probe_size()));
     ibv_recv_wr request = receive_request(static_cast<std::uint64_t>(step::receive), sge);
     const int refusal = connection->post(std::span(&request, 1));
@@ -175,9 +183,9 @@ class verbs_handshake : verbs_resources, immovable {
     throw verbs_failure(connection->name(), "ibv_post_send", refusal);
   }
 
-  /// Polls until `which` completes. Most devices report an unanswered request within half a second,
-  /// but not all, so this has its own time limit.
-  task<ibv_wc_status> completion(step which) {
+  /// Polls until `which` completes, and throws unless it has succeeded. Most devices report an
+  /// unanswered request within half a second, but not all, so this has its own time limit.
+  task<> expect(step which, const char* what) {
     const std::optional<ibv_wc>& awaited = completions_.at(static_cast<std::size_t>(which));
     const time_point limit = clock::now() + std::chrono::milliseconds(1500);
     duration pause = std::chrono::microseconds(20);
@@ -189,22 +197,17 @@ class verbs_handshake : verbs_resources, immovable {
       for (const ibv_wc& entry : std::span(done).first(static_cast<std::size_t>(count))) {
         completions_.at(entry.wr_id) = entry;
       }
-      if (awaited) co_return awaited->status;
-      if (late) co_return IBV_WC_RESP_TIMEOUT_ERR;
+      if (awaited || late) break;
       co_await sleep(pause);
       pause = std::min<duration>(pause * 2, std::chrono::milliseconds(5));
     }
-  }
-
-  task<> expect(step which, std::string what) {
-    const ibv_wc_status status = co_await completion(which);
-    if (status != IBV_WC_SUCCESS) {
-      // If the USB4 driver neither completes nor fails a request, it is waiting for credits that it
-      // has leaked.
-      const bool wedged = status == IBV_WC_RESP_TIMEOUT_ERR && own_.port.usb4;
-      throw failure(wedged ? concat(what, " never left. The rail is wedged: replug the cable")
-                           : concat(what, " ", route_, " failed: ", completion_text(status)));
-    }
+    const ibv_wc_status status = awaited ? awaited->status : IBV_WC_RESP_TIMEOUT_ERR;
+    if (status == IBV_WC_SUCCESS) co_return;
+    // If the USB4 driver neither completes nor fails a request, it is waiting for credits that it
+    // has leaked.
+    const bool wedged = status == IBV_WC_RESP_TIMEOUT_ERR && own_.port.usb4;
+    throw failure(wedged ? concat(what, " never left. The rail is wedged: replug the cable")
+                         : concat(what, " ", route_, " failed: ", completion_text(status)));
   }
 
   /// Tries a WRITE and a READ, because no query tells whether a device supports them.
@@ -225,17 +228,13 @@ class verbs_handshake : verbs_resources, immovable {
     parameters_.reads = std::ranges::equal(nonce, peer_.nonce);
   }
 
-  /// On USB4, tries a WRITE to the peer's last slot, which the probe does not use.
-  task<> try_slot_writes() {
-    if (!own_.port.usb4 || !peer_.has(verbs_hello::writable_slots)) co_return;
+  /// On USB4, posts a WRITE to the peer's last slot, which the probe does not use. False if not.
+  bool post_slot_write() {
+    if (!own_.port.usb4 || !peer_.has(verbs_hello::writable_slots)) return false;
     const std::size_t last = peer_.slots.slots - 1;
     const std::uint64_t address = peer_.slot_keys.address + (last * peer_.slots.slot_size);
-    if (!post(step::write, IBV_WR_RDMA_WRITE, pool->ring().first(1), address,
-              peer_.slot_keys.keys.at(last))) {
-      co_return;
-    }
-    co_await expect(step::write, "a first WRITE");
-    parameters_.peer_access = peer_.slot_keys;
+    return post(step::write, IBV_WR_RDMA_WRITE, pool->ring().first(1), address,
+                peer_.slot_keys.keys.at(last));
   }
 
   /// At least one packet of the largest MTU, so that a path that drops those is found out now.
@@ -243,7 +242,7 @@ class verbs_handshake : verbs_resources, immovable {
     return std::min({own_.slots.slot_size, peer_.slots.slot_size, verbs_hello::basic_slot});
   }
 
-  task<> send_probe() {
+  void post_probe() {
     const bytes probe = pool->ring().first(probe_size());
     for (std::size_t i = 0; i < probe.size(); ++i)
       probe[i] = peer_.nonce.at(i % sizeof(verbs_nonce));
@@ -252,17 +251,15 @@ class verbs_handshake : verbs_resources, immovable {
       parameters_.peer_access.reset();
       post(step::send, IBV_WR_SEND, probe);
     }
-    co_await expect(step::send, "a full-size probe");
   }
 
-  task<> check_probe(bool peer_wrote) {
-    co_await expect(step::receive, "receiving a full-size probe");
+  void check_probe(bool peer_wrote) const {
     bool intact = completions_.back()->byte_len == probe_size();
     for (std::size_t i = 0; intact && i < probe_size(); ++i) {
       intact = pool->slots()[i] == own_.nonce.at(i % sizeof(verbs_nonce));
     }
     if (!intact) throw failure(concat("the probe ", route_, " does not hold our nonce"));
-    if (!peer_wrote || scratch == nullptr) co_return;
+    if (!peer_wrote || scratch == nullptr) return;
     // The lane relies on a WRITE being in place before a later SEND arrives.
     if (!std::ranges::equal(scratch->memory().subspan(written_at), own_.nonce)) {
       throw failure("a WRITE was not in place when the SEND that followed it arrived");

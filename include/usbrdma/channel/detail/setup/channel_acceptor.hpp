@@ -12,7 +12,6 @@
 #include <usbrdma/channel/detail/setup/listen_sockets.hpp>
 #include <usbrdma/channel/detail/setup/local_endpoints.hpp>
 #include <usbrdma/channel/detail/setup/route.hpp>
-#include <usbrdma/core/when.hpp>
 #include <usbrdma/io/detail/net/deferred_listen.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
@@ -81,8 +80,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   };
 
   static bool any_wildcard(const std::vector<socket_address>& addresses) {
-    return std::any_of(addresses.begin(), addresses.end(),
-                       [](const auto& each) { return each.is_wildcard(); });
+    return std::ranges::any_of(addresses, &socket_address::is_wildcard);
   }
 
   // Cables often have only IPv6 link-local addresses, so a wildcard takes lanes of both families.
@@ -121,13 +119,14 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
                      bool takes_channels) {
     while (listening->is_open()) {
       co_await pending_.make_room();
-      result<shared_socket> caller = co_await attempt(accept_socket(listening));
-      if (caller.code() == errc::cancelled || caller.code() == errc::closed) co_return;
-      const std::chrono::milliseconds pause(caller ? 0 : 100);
-      if (caller) {
-        spawn(serve(self, std::move(caller).value(), takes_channels));
-      } else {
-        announce("a listener is turning connections away: ", caller.error().what());
+      duration pause{};
+      try {
+        shared_socket caller = co_await accept_socket(listening);
+        spawn(serve(self, std::move(caller), takes_channels));
+      } catch (const error& failure) {
+        if (failure.code() == errc::cancelled || failure.code() == errc::closed) co_return;
+        announce("a listener is turning connections away: ", failure.what());
+        pause = std::chrono::milliseconds(100);
       }
       co_await sleep(pause);
     }
@@ -201,7 +200,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     };
     for (int waits = 0; waits < 100 && std::ranges::any_of(state->lanes().all(), unproven);
          ++waits) {
-      co_await when_any(state->changed().wait(), sleep(std::chrono::milliseconds(5)));
+      co_await wait_for(state->changed(), std::chrono::milliseconds(5));
     }
     check_takes_channels();
     const record_writer ready;

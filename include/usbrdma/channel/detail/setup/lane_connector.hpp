@@ -9,7 +9,6 @@
 
 #include <usbrdma/channel/detail/setup/local_endpoints.hpp>
 #include <usbrdma/channel/detail/setup/route_table.hpp>
-#include <usbrdma/core/when.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -28,20 +27,10 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
   /// `given` are the addresses that the user dialled, each with the interface that leads there. It
   /// waits until the first lanes are up, and throws if none may carry data.
   task<> start(std::vector<tcp_way> given, std::vector<endpoint> offered) {
-    remote_ = std::move(offered);
     survey_result found = co_await survey();
     local_.update(std::move(found));
-    for (const tcp_way& way : given) {
-      route& added = routes_.all().emplace_back();
-      const auto index = static_cast<std::uint32_t>(routes_.all().size());
-      added.ends = {control_transport::dialled_endpoint(way.interface, index),
-                    control_transport::dialled_endpoint("", index), true};
-      added.ways = {{{}, {}, way.to}};
-      added.was_given = true;
-    }
-    routes_.update(local_.all(), remote_);
-    for (route& each : routes_.all()) channel_->spawn(maintain(shared_from_this(), each));
-    channel_->spawn(watch_endpoints(shared_from_this()));
+    remote_ = std::move(offered);
+    start_routes(given);
 
     const time_point began = clock::now();
     const auto worth_a_wait = [&](const route& each) {
@@ -49,7 +38,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
       return !each.tried && (clock::now() - began < wait_limit || !channel_->lanes().any_carries());
     };
     while (!channel_->has_ended() && std::ranges::any_of(routes_.all(), worth_a_wait)) {
-      co_await when_any(channel_->changed().wait("looking for lanes"), sleep(unlikely_wait));
+      co_await wait_for(channel_->changed(), unlikely_wait, "looking for lanes");
     }
     if (!channel_->lanes().any_carries()) throw error(errc::no_lane, explain_no_lane());
     for (const lane_kind_traits& kind : lane_kinds) announce_fallback_from(kind);
@@ -67,6 +56,20 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
   task<survey_result> survey() const {
     return channel_->loop().service<endpoint_survey>().survey(channel_->settings().lanes,
                                                               !over_loopback_);
+  }
+
+  void start_routes(const std::vector<tcp_way>& given) {
+    for (const tcp_way& way : given) {
+      route& added = routes_.all().emplace_back();
+      const auto index = static_cast<std::uint32_t>(routes_.all().size());
+      added.ends = {control_transport::dialled_endpoint(way.interface, index),
+                    control_transport::dialled_endpoint("", index), true};
+      added.ways = {{{}, {}, way.to}};
+      added.was_given = true;
+    }
+    routes_.update(local_.all(), remote_);
+    for (route& each : routes_.all()) channel_->spawn(maintain(shared_from_this(), each));
+    channel_->spawn(watch_endpoints(shared_from_this()));
   }
 
   bool lacks_heartbeat(const route& way) const noexcept {
@@ -132,7 +135,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
         if (opened != never && clock::now() - opened >= stable_session_time) pause = {};
         continue;
       }
-      if (pause > duration::zero()) co_await when_any(sleep(pause), rerouted_.wait());
+      if (pause > duration::zero()) co_await wait_for(rerouted_, pause);
       // Wait here, not by restarting the loop. That would repeat the pause, and a conflicting route
       // with the same pause would always go first.
       while (!way.was_given && !routes_.is_open(way) && routes_.waits_for_others(way)) {

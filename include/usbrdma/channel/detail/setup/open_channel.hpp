@@ -78,6 +78,16 @@ inline task<channel> open_over(shared_socket socket, std::vector<tcp_way> given,
   co_return opened;
 }
 
+inline error explain_handshake_failure(const error& failure, const socket_address& far) {
+  const std::string step = concat("cannot connect to ", far.text());
+  if (failure.code() == errc::cancelled) return cancellation(concat(step, ": the handshake"));
+  if (failure.code() == errc::closed || failure.code() == errc::connection_reset) {
+    return error(errc::connection_reset,
+                 concat(step, ": it hung up during the handshake. Is it a usbrdma listener?"));
+  }
+  return error(failure.code(), concat(step, ": ", failure.what()));
+}
+
 inline task<channel> find_and_open(event_loop& loop, std::vector<std::string> addresses,
                                    channel_settings settings) {
   std::vector<std::vector<socket_address>> names;
@@ -101,18 +111,13 @@ inline task<channel> find_and_open(event_loop& loop, std::vector<std::string> ad
     throw failure.code() == errc::cancelled ? failure : first_failure.value_or(failure);
   }
   const socket_address far = remote_address_of(socket->get("connect"));
-  const std::string step = concat("cannot connect to ", far.text());
   auto find_interfaces = [names, far] { return ways_to(names, far); };
   std::vector<tcp_way> given = co_await offload(std::move(find_interfaces), "listing interfaces");
-  result<channel> opened =
-      co_await attempt(open_over(std::move(socket), std::move(given), std::move(settings)));
-  if (opened) co_return std::move(opened).value();
-  if (opened.code() == errc::cancelled) throw cancellation(concat(step, ": the handshake"));
-  if (opened.code() == errc::closed || opened.code() == errc::connection_reset) {
-    throw error(errc::connection_reset,
-                concat(step, ": it hung up during the handshake. Is it a usbrdma listener?"));
+  try {
+    co_return co_await open_over(std::move(socket), std::move(given), std::move(settings));
+  } catch (const error& failure) {
+    throw explain_handshake_failure(failure, far);
   }
-  throw error(opened.code(), concat(step, ": ", opened.error().what()));
 }
 
 inline task<channel> open_channel(event_loop& loop, std::vector<std::string> lists,

@@ -118,15 +118,18 @@ class route_opener {
     for (const tcp_way& way : ways) {
       const std::uint16_t listener = way.to.port() != 0 ? way.to.port() : ports_.listener;
       for (const bool spare : {path.prefers_spare_port, !path.prefers_spare_port}) {
-        result<joined> outcome =
-            co_await attempt(join_at(way, spare ? ports_.spare : listener, request));
-        if (outcome) path.prefers_spare_port = spare;
-        if (outcome || outcome.code() == errc::cancelled) co_return std::move(outcome).value();
-        // The listener's port may belong to another process by now, but the spare one is the
-        // peer's.
-        if (spare && outcome.code() == errc::peer_lost) channel_->heartbeats().on_unknown_to_peer();
-        if (!first_failure) first_failure = outcome.error();
-        if (outcome.code() == errc::timed_out) break;
+        try {
+          joined accepted = co_await join_at(way, spare ? ports_.spare : listener, request);
+          path.prefers_spare_port = spare;
+          co_return accepted;
+        } catch (const error& failure) {
+          if (failure.code() == errc::cancelled) throw;
+          // The listener's port may belong to another process by now, but the spare is the peer's.
+          if (spare && failure.code() == errc::peer_lost)
+            channel_->heartbeats().on_unknown_to_peer();
+          if (!first_failure) first_failure = failure;
+          if (failure.code() == errc::timed_out) break;
+        }
       }
     }
     path.prefers_spare_port = !path.prefers_spare_port;
