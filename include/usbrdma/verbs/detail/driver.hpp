@@ -32,10 +32,6 @@ inline offloaded_call<>::handle destroy_off_loop(event_loop& loop,
 /// The base of whatever posts to a connection from a loop. It polls while there is work, and then
 /// sleeps on the completion channel.
 class verbs_driver : source, readiness_listener, timer {
- public:
-  /// How often the fallback timer found completions for which no wake-up had come.
-  std::uint64_t missed_wakeups() const noexcept { return missed_wakeups_; }
-
  protected:
   verbs_driver(event_loop& loop, shared_connection connection)
       : loop_(&loop), connection_(std::move(connection)) {
@@ -137,9 +133,7 @@ class verbs_driver : source, readiness_listener, timer {
   void on_expiry() noexcept final {
     if (source::linked()) return;
     loop_->timers().set(*this, loop_->now() + fallback_poll_period);
-    if (!poll()) return;
-    ++missed_wakeups_;
-    expect_work();
+    if (poll()) expect_work();
   }
 
   event_loop* loop_;
@@ -147,7 +141,6 @@ class verbs_driver : source, readiness_listener, timer {
   std::optional<watch> watch_;
   offloaded_call<>::handle disposal_;
   bool event_requested_ = false;
-  std::uint64_t missed_wakeups_ = 0;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail
