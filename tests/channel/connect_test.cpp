@@ -10,7 +10,7 @@ namespace {
 ur::task<ur::detail::record_reader> say(ur::context& ctx, std::string address,
                                         ur::detail::record_writer opening) {
   ur::socket socket = co_await ur::socket::connect(ctx, address);
-  const ur::detail::record_socket talk(ur::detail::internal::state(socket).get());
+  const ur::detail::record_socket talk(ur::detail::internal::state(socket));
   co_await talk.send(opening);
   co_return co_await talk.receive();
 }
@@ -104,7 +104,7 @@ ASYNC_TEST("a lane cannot join a channel without its secret") {
   ur::detail::session_token forged = ur::detail::internal::state(std::get<0>(ends))->token();
   forged.secret[1] ^= 1;
   ur::socket socket = co_await ur::socket::connect(ctx, address);
-  ur::detail::handshake handshaker(ur::detail::internal::state(socket).get(), nullptr);
+  ur::detail::handshake handshaker(ur::detail::internal::state(socket), nullptr);
   const std::string request =
       ur::detail::record_writer().put(ur::detail::purpose::lane).put(forged).data();
   co_await test::fails(handshaker.send_request(request), ur::errc::peer_lost, "no such channel");

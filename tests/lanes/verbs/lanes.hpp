@@ -62,7 +62,7 @@ struct socket_pair {
   }
 
   static ur::detail::shared_socket inner(ur::socket& socket) {
-    return ur::detail::internal::state(socket).get();
+    return ur::detail::internal::state(socket);
   }
 };
 
