@@ -1,4 +1,4 @@
-"""Builds and runs the two-lane program of tests/install against the package."""
+"""Builds and runs a program of tests/install against the package."""
 
 import os
 
@@ -14,14 +14,18 @@ class TwoLanes(ConanFile):
     def requirements(self) -> None:
         self.requires(self.tested_reference_str)
 
+    def header_only(self) -> bool:
+        return bool(self.dependencies["usbrdma"].options.header_only)
+
     def layout(self) -> None:
         cmake_layout(self, src_folder="../../tests/install/cmake")
 
     def build(self) -> None:
         cmake = CMake(self)
-        cmake.configure()
+        cmake.configure({"WITHOUT_HEADER_ONLY": not self.header_only()})
         cmake.build()
 
     def test(self) -> None:
         if can_run(self):
-            self.run(os.path.join(self.cpp.build.bindir, "two_lanes"), env="conanrun")
+            program = "dependencies" if self.header_only() else "two_lanes"
+            self.run(os.path.join(self.cpp.build.bindir, program), env="conanrun")

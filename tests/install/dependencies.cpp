@@ -1,11 +1,15 @@
-// Needs all that the CMake target gives: the headers, C++20 and both libraries. It leaves out the
-// channel, which the other ways in compile, and so takes a second.
+// Needs all that a header-only way in gives: the headers, C++20 and both libraries. It leaves out the
+// channel, which the plain #include compiles, and so takes a second.
 
 #include <infiniband/verbs.h>
 #include <liburing.h>
 
 #include <usbrdma/core/error.hpp>
 #include <usbrdma/version.hpp>
+
+#ifdef USBRDMA_SEPARATE_COMPILATION
+#error "header-only is the default"
+#endif
 
 static_assert(USBRDMA_VERSION_MAJOR > 0 || USBRDMA_VERSION_MINOR > 0);
 

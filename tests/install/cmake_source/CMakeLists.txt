@@ -9,5 +9,8 @@ else()
   FetchContent_MakeAvailable(usbrdma)
 endif()
 
-add_executable(dependencies dependencies.cpp)
+add_executable(dependencies ../dependencies.cpp)
 target_link_libraries(dependencies PRIVATE usbrdma::usbrdma)
+
+add_executable(two_lanes EXCLUDE_FROM_ALL ../two_lanes.cpp)
+target_link_libraries(two_lanes PRIVATE usbrdma::compiled)
