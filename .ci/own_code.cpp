@@ -1,7 +1,7 @@
 // A clang-tidy plugin. Left alone, clang-tidy runs every check over the standard library and all of
 // usbrdma in each translation unit, which is nine tenths of its time, and then hides what it finds
-// in the first. With the "check" usbrdma-own-code, the others see only declarations that are in
-// neither a system header nor the precompiled one.
+// in the first. With the "check" usbrdma-own-code, the others see only declarations that are in no
+// system header.
 
 #include <clang-tidy/ClangTidyCheck.h>
 #include <clang-tidy/ClangTidyModule.h>
@@ -26,7 +26,7 @@ struct own_code : tidy::ClangTidyCheck {
     std::vector<clang::Decl*> own;
     for (clang::Decl* declaration : unit.Context->getTranslationUnitDecl()->noload_decls()) {
       const clang::SourceLocation place = declaration->getLocation();
-      if (declaration->isFromASTFile() || place.isInvalid()) continue;
+      if (place.isInvalid()) continue;
       if (!unit.SourceManager->isInSystemHeader(place)) own.push_back(declaration);
     }
     unit.Context->setTraversalScope(own);

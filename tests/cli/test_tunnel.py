@@ -147,7 +147,7 @@ class OnLoopback(ToolTest):
             client.sendall(b"x" * 20_000_000)
             client.close()
             self.assertEqual(len(heard.result()), 20_000_000)
-        for count, (client, server) in zip(sent, stalled):
+        for count, (client, server) in zip(sent, stalled, strict=True):
             client.close()
             self.assertEqual(len(read_to_end(server)), count)
 

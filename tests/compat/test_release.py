@@ -55,21 +55,23 @@ class AgainstTheRelease(ModelTest):
             before = hosts.bytes_sent(0)
             caller = self.start("bench", f"10.88.0.2:{port}", "--size", "256KiB", "--depth", 4,
                                 "--seconds", 3, tool=calling, env=self.keyed, prefix=hosts.on(0))
-            self.until(lambda: all(now - then > MIB for now, then in zip(hosts.bytes_sent(0), before)))
+            self.until(lambda: all(now - then > MIB
+                                   for now, then in zip(hosts.bytes_sent(0), before, strict=True)))
             hosts("pull", 0)
             self.assertIn("verified", self.output(caller))
             hosts("plug", 0)
 
     def test_pull_fetches_from_the_other_release(self) -> None:
-        for cache, (serving, pulling) in zip("ab", BOTH_WAYS):
+        for cache, (serving, pulling) in zip("ab", BOTH_WAYS, strict=True):
             report = json.loads(self.output(self.pull(pulling, self.serve(serving), cache)))
             self.assert_same(Path(report["path"]), self.original.parent)
 
     def test_a_group_of_both_releases_is_refused_on_every_rank(self) -> None:
         for port, tools in enumerate(BOTH_WAYS, 7481):
             env = {**self.keyed, "USBRDMA_SIZE": "2", "USBRDMA_COORDINATOR": f"127.0.0.1:{port}"}
+            paths = (self.original, self.here / "copy")
             ranks = [self.start("sync", path, tool=tool, env={**env, "USBRDMA_RANK": str(rank)})
-                     for rank, (path, tool) in enumerate(zip((self.original, self.here / "copy"), tools))]
+                     for rank, (path, tool) in enumerate(zip(paths, tools, strict=True))]
             for end in [rank.wait() for rank in ranks]:
                 self.assertEqual(end.returncode, 1, end.stderr)
                 self.assertIn("run the same release of usbrdma on both", end.stderr)

@@ -35,9 +35,16 @@ test(
   'groups',
   group_tests,
   args: ['--test-suite-exclude=mpirun,soft-roce', '--source-file-exclude=*failure_test.cpp'],
+  suite: 'threads',
   timeout: 60,
 )
-test('groups that fail', group_tests, args: '--source-file=*failure_test.cpp', timeout: 60)
+test(
+  'groups that fail',
+  group_tests,
+  args: '--source-file=*failure_test.cpp',
+  suite: 'threads',
+  timeout: 60,
+)
 test(
   'groups in the guest',
   rdma_guest,

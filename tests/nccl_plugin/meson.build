@@ -5,7 +5,13 @@ plugin_tests = executable(
   include_directories: '../../apps/nccl_plugin',
   dependencies: [test_support, dependency('dl')],
 )
-test('nccl plugin', plugin_tests, args: '--test-suite-exclude=soft-roce', depends: nccl_plugin)
+test(
+  'nccl plugin',
+  plugin_tests,
+  args: '--test-suite-exclude=soft-roce',
+  depends: nccl_plugin,
+  suite: 'threads',
+)
 test(
   'nccl plugin in the guest',
   rdma_guest,

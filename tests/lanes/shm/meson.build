@@ -8,7 +8,7 @@ one_host = executable(
   link_args: '-Wl,--wrap=ioctl',
   dependencies: test_support,
 )
-test('one host', one_host, args: '--test-suite-exclude=guest')
+test('one host', one_host, args: '--test-suite-exclude=guest', suite: 'threads')
 test(
   'one host on epoll',
   one_host,
