@@ -132,13 +132,12 @@ bool apply_to_model(const heap_request& request, const_bytes data, std::vector<s
 }
 
 void serve_heap(fuzz::input& input) {
-  std::vector<std::byte> array(36, std::byte{1});
+  std::vector<std::byte> array(32, std::byte{1});
   std::vector<std::byte> model = array;
   heap_memory memory;
   memory.add(1, internal::make<region<std::byte>>(nullptr, bytes(array)));
-  const heap_request valid{{1, 20}, {1, 24}, 5, 0x0101'0101'0101'0101, 0, heap_atomic::add, 8};
-  const std::string message =
-      damage(record_writer().put(valid).put(std::uint64_t{9}).data(), input);
+  const heap_request valid{{1, 24}, {1, 24}, 5, 0x0101'0101'0101'0101, 0, heap_atomic::add, 8};
+  const std::string message = damage(record_writer().put(valid).put(valid.expected).data(), input);
   fuzz::input parts(reinterpret_cast<const std::uint8_t*>(message.data()), message.size());
   const auto request = take_value<heap_request>(parts);
   const const_bytes data = parts.take();

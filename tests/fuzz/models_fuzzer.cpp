@@ -16,7 +16,7 @@ manifest folder() {
   return {"",
           {{"ab", entry_kind::folder, 0, 1},
            {"ab/cd", entry_kind::file, (2 * chunk_size) + 5, 2},
-           {"b.usbrdma-0.part", entry_kind::program, 0, 3}}};
+           {"ef", entry_kind::program, 0, 3}}};
 }
 
 manifest shards() {
