@@ -45,3 +45,22 @@ TEST_CASE("a posted call runs before its context ends, and its exception is logg
   CHECK(ran);
   CHECK(logged.ends_with("no luck"));
 }
+
+// Under ThreadSanitizer this also checks the rings that get each other's addresses.
+TEST_CASE("several threads make, run and destroy contexts at once") {
+  std::array<int, 4> rounds{};
+  {
+    std::vector<std::jthread> threads;
+    threads.reserve(rounds.size());
+    for (int& done : rounds) {
+      threads.emplace_back([&done] {
+        for (int round = 0; round != 50; ++round) {
+          ur::context ctx;
+          ctx.post([&done] { ++done; });
+          ctx.run(ctx.sleep(100us));
+        }
+      });
+    }
+  }
+  CHECK((rounds == std::array{50, 50, 50, 50}));
+}

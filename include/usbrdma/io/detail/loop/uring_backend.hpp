@@ -28,13 +28,13 @@ class uring_backend final : public backend {
   /// Throws if the system refuses io_uring.
   explicit uring_backend(unsigned entries) {
     // A ring holds the sockets that it polls, so a child that had the ring would keep them open.
+    // ThreadSanitizer needs the lock that `close_on_fork` holds here and in the destructor. It does
+    // not see liburing's raw mmap, so nothing else orders two rings that get the same addresses.
     mark_ = close_on_fork([this, entries] { return set_up(entries); });
-    order_with_other_rings();
     reaped_.reserve(ring_.cq.ring_entries);
   }
 
   ~uring_backend() override {
-    order_with_other_rings();
     mark_.unmark([this] { ::io_uring_queue_exit(&ring_); });
   }
 
@@ -111,13 +111,6 @@ class uring_backend final : public backend {
       throw system_failure(-refusal, "io_uring_ring_dontfork");
     }
     return ring_.ring_fd;
-  }
-
-  /// liburing maps and unmaps by raw system calls, which ThreadSanitizer does not see. Without this
-  /// it reports a race whenever a ring gets the addresses that another thread's has given up.
-  static void order_with_other_rings() noexcept {
-    static constinit std::atomic<unsigned> turns = 0;
-    turns.fetch_add(1, std::memory_order_acq_rel);
   }
 
   struct completion {
