@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <usbrdma/channel/detail/settings.hpp>
+#include <usbrdma/core/detail/sort.hpp>
 #include <usbrdma/protocol/reliability/session_set.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
@@ -112,8 +113,7 @@ class lane_table {
     for (const lane_record& record : records_) {
       if (record.has_been_up && record.may_carry) lanes.push_back(describe(record, sessions));
     }
-    std::sort(lanes.begin(), lanes.end(),
-              [](const lane_info& a, const lane_info& b) { return a.name < b.name; });
+    insertion_sort(lanes, [](const lane_info& a, const lane_info& b) { return a.name < b.name; });
     return lanes;
   }
 

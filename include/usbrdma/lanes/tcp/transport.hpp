@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include <usbrdma/core/detail/sort.hpp>
 #include <usbrdma/io/detail/net/interfaces.hpp>
 #include <usbrdma/lanes/tcp/lane.hpp>
 #include <usbrdma/lanes/transport.hpp>
@@ -122,8 +123,7 @@ class tcp_transport final : public transport {
     const auto rank = [](const tcp_way& way) {
       return way.to.is_link_local() ? 2 + int{way.to.is_v4()} : int{!way.to.is_v4()};
     };
-    std::sort(ways.begin(), ways.end(),
-              [&](const auto& a, const auto& b) { return rank(a) < rank(b); });
+    insertion_sort(ways, [&](const auto& a, const auto& b) { return rank(a) < rank(b); });
     if (ways.size() > max_ways) ways.resize(max_ways);
     return ways;
   }

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include <usbrdma/core/detail/sort.hpp>
 #include <usbrdma/lanes/transport.hpp>
 #include <usbrdma/verbs/detail/port_facts.hpp>
 
@@ -184,8 +185,8 @@ class port_pairing {
     if (!std::ranges::all_of(there_, [](const auto& each) { return each.plug_order.has_value(); }))
       return;
     for (std::vector<offered_cable>* cables : {&here_, &there_}) {
-      std::ranges::sort(*cables, {}, [](const offered_cable& each) {
-        return std::pair(each.plug_order, each.rails.front());
+      insertion_sort(*cables, [](const offered_cable& a, const offered_cable& b) {
+        return std::pair(a.plug_order, a.rails.front()) < std::pair(b.plug_order, b.rails.front());
       });
     }
   }

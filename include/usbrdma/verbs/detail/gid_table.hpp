@@ -12,6 +12,7 @@
 #include <tuple>
 #include <vector>
 
+#include <usbrdma/core/detail/sort.hpp>
 #include <usbrdma/io/detail/net/interfaces.hpp>
 #include <usbrdma/verbs/detail/handle.hpp>
 #include <usbrdma/verbs/gid.hpp>
@@ -83,8 +84,9 @@ inline std::vector<gid_entry> read_gid_table(ibv_context* opened, std::uint8_t p
         {value, gid_kind_of(value, row.gid_type), index, interface_name(row.ndev_ifindex)});
     find_subnet(rows.back(), interfaces);
   }
-  std::ranges::sort(
-      rows, {}, [](const gid_entry& row) { return std::tuple(row.kind, !row.owned, row.index); });
+  insertion_sort(rows, [](const gid_entry& a, const gid_entry& b) {
+    return std::tuple(a.kind, !a.owned, a.index) < std::tuple(b.kind, !b.owned, b.index);
+  });
   return rows;
 }
 

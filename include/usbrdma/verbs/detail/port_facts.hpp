@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include <usbrdma/core/detail/sort.hpp>
 #include <usbrdma/io/detail/close_on_fork.hpp>
 #include <usbrdma/memory/numa.hpp>
 #include <usbrdma/verbs/detail/gid_table.hpp>
@@ -46,7 +47,7 @@ inline std::vector<std::string> ipoib_interfaces(const std::string& controller, 
   std::erase_if(names, [&](const std::string& name) {
     return read_attribute(concat(controller, "/net/", name, "/dev_port")) != concat(port - 1);
   });
-  std::ranges::sort(names);
+  insertion_sort(names, std::less<>());
   return names;
 }
 
@@ -194,7 +195,7 @@ inline std::vector<port_facts> survey_ports(const verbs_settings& settings) {
       unknown.was_queried = false;
     }
   }
-  std::ranges::sort(ports, [](const port_facts& left, const port_facts& right) {
+  insertion_sort(ports, [](const port_facts& left, const port_facts& right) {
     const int order = ::strverscmp(left.info.name.c_str(), right.info.name.c_str());
     return order != 0 ? order < 0 : left.info.port < right.info.port;
   });
