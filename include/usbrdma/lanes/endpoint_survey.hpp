@@ -14,7 +14,7 @@ class endpoint_survey : immovable {
   explicit endpoint_survey(event_loop& loop) : loop_(&loop) {}
 
   /// The endpoints that `filter` says to connect, and the faults of the kinds that it allows.
-  task<survey_result> survey(const lane_filter& filter, bool with_interfaces) {
+  [[gnu::cold]] task<survey_result> survey(const lane_filter& filter, bool with_interfaces) {
     survey_result all;
     for (const lane_kind_traits& each : lane_kinds) {
       if (each.kind == control_kind ? !with_interfaces : !filter.allows_some(each.kind)) continue;

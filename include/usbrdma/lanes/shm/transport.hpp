@@ -24,7 +24,7 @@ class shm_transport final : public transport {
  public:
   explicit shm_transport(event_loop& loop) : loop_(&loop) {}
 
-  survey_result survey() override {
+  [[gnu::cold]] survey_result survey() override {
     if (host_id_.empty()) return {};
     record_writer details;
     details.put(shm_version).put(host_id_);
@@ -34,8 +34,9 @@ class shm_transport final : public transport {
                            .details = details.data()}}};
   }
 
-  std::vector<pairing> pair(std::span<const endpoint> local, std::span<const endpoint> remote,
-                            std::span<const pairing> /*wires*/) override {
+  [[gnu::cold]] std::vector<pairing> pair(std::span<const endpoint> local,
+                                          std::span<const endpoint> remote,
+                                          std::span<const pairing> /*wires*/) override {
     if (local.empty() || remote.empty() || local[0].details != remote[0].details) return {};
     return {{local[0], remote[0], true}};
   }
@@ -48,7 +49,7 @@ class shm_transport final : public transport {
     return make_lane(accept_handshake(control));
   }
 
-  static task<shm_connection> connect_handshake(record_socket& control) {
+  [[gnu::cold]] static task<shm_connection> connect_handshake(record_socket& control) {
     record_reader socket_details = co_await control.receive();
     if (socket_details.get<std::uint32_t>("shared memory version") != shm_version) {
       throw error(errc::version_mismatch, "the peer lays out shared memory in another way");
@@ -71,7 +72,7 @@ class shm_transport final : public transport {
     co_return connection;
   }
 
-  static task<shm_connection> accept_handshake(record_socket& control) {
+  [[gnu::cold]] static task<shm_connection> accept_handshake(record_socket& control) {
     const auto number = random_value<std::uint64_t>();
     const auto nonce = random_value<shm_nonce>();
     const descriptor listening = shm_address(number).listen();
@@ -102,7 +103,7 @@ class shm_transport final : public transport {
     return concat(*boot, "/", network.st_ino);
   }
 
-  task<std::unique_ptr<lane>> make_lane(task<shm_connection> handshake) const {
+  [[gnu::cold]] task<std::unique_ptr<lane>> make_lane(task<shm_connection> handshake) const {
     shm_connection connection = co_await std::move(handshake);
     const std::string huge_pages =
         read_attribute("/sys/kernel/mm/transparent_hugepage/enabled").value_or("[never]");

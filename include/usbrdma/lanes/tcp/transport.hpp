@@ -26,7 +26,7 @@ class tcp_transport final : public transport {
  public:
   explicit tcp_transport(event_loop& loop) : loop_(&loop) {}
 
-  survey_result survey() override {
+  [[gnu::cold]] survey_result survey() override {
     survey_result found;
     for (const network_interface& each : list_interfaces()) {
       found.endpoints.push_back(endpoint_for(each));
@@ -37,8 +37,9 @@ class tcp_transport final : public transport {
   /// Interfaces that share a subnet are matched one to one. Link-local addresses, which are all
   /// that a Thunderbolt cable has by default, share a subnet on every link, so they never make a
   /// pairing likely.
-  std::vector<pairing> pair(std::span<const endpoint> local, std::span<const endpoint> remote,
-                            std::span<const pairing> /*wires*/) override {
+  [[gnu::cold]] std::vector<pairing> pair(std::span<const endpoint> local,
+                                          std::span<const endpoint> remote,
+                                          std::span<const pairing> /*wires*/) override {
     std::vector<pairing> found;
     const auto matched = [&found](const endpoint& end, endpoint pairing::* side) {
       return std::any_of(found.begin(), found.end(),
@@ -83,7 +84,8 @@ class tcp_transport final : public transport {
   }
 
   /// Takes every address but those in `bound` out of the TCP endpoints among `ends`.
-  static void keep_addresses(std::vector<endpoint>& ends, std::span<const socket_address> bound) {
+  [[gnu::cold]] static void keep_addresses(std::vector<endpoint>& ends,
+                                           std::span<const socket_address> bound) {
     for (endpoint& end : ends) {
       if (end.kind != lane_kind::tcp) continue;
       network_interface interface = interface_of(end);
@@ -104,7 +106,7 @@ class tcp_transport final : public transport {
   }
 
   /// The peer's addresses that are on the local interface's link, without ports, best first.
-  static std::vector<tcp_way> ways_for(const pairing& ends) {
+  [[gnu::cold]] static std::vector<tcp_way> ways_for(const pairing& ends) {
     const network_interface here = interface_of(ends.local);
     std::vector<tcp_way> ways;
     for (const subnet& far : interface_of(ends.remote).subnets) {
@@ -141,7 +143,8 @@ inline constexpr lane_kind_traits tcp_traits{
     .name_syntax = "INTERFACE",
 };
 
-inline task<shared_socket> connect_by(event_loop& loop, const tcp_way& way, std::uint16_t port) {
+[[gnu::cold]] inline task<shared_socket> connect_by(event_loop& loop, const tcp_way& way,
+                                                    std::uint16_t port) {
   descriptor socket = open_socket(way.to.family());
   if (!way.interface.empty()) bind_to_interface(socket.get(), way.interface);
   if (const int number = way.from ? try_bind(socket.get(), *way.from) : 0; number != 0) {

@@ -68,7 +68,7 @@ class verbs_handshake : verbs_resources, immovable {
     own_.gid_variant = static_cast<std::uint8_t>(gid_variant);
   }
 
-  task<std::unique_ptr<lane>> run() {
+  [[gnu::cold]] task<std::unique_ptr<lane>> run() {
     record_writer hello;
     make_hello().write(hello);
     record_reader reply = co_await exchange(hello);
@@ -141,7 +141,7 @@ class verbs_handshake : verbs_resources, immovable {
     return own_;
   }
 
-  task<> connect() {
+  [[gnu::cold]] task<> connect() {
     const bool is_connecting = side_ == role::connecting;
     const verbs_hello& connecting = is_connecting ? own_ : peer_;
     const std::vector<gid_choice> choices =
@@ -185,7 +185,7 @@ class verbs_handshake : verbs_resources, immovable {
 
   /// Polls until `which` completes, and throws unless it has succeeded. Most devices report an
   /// unanswered request within half a second, but not all, so this has its own time limit.
-  task<> expect(step which, const char* what) {
+  [[gnu::cold]] task<> expect(step which, const char* what) {
     const std::optional<ibv_wc>& awaited = completions_.at(static_cast<std::size_t>(which));
     const time_point limit = clock::now() + std::chrono::milliseconds(1500);
     duration pause = std::chrono::microseconds(20);
@@ -211,7 +211,7 @@ class verbs_handshake : verbs_resources, immovable {
   }
 
   /// Tries a WRITE and a READ, because no query tells whether a device supports them.
-  task<> try_direct_transfers() {
+  [[gnu::cold]] task<> try_direct_transfers() {
     if (scratch == nullptr || peer_.scratch_address == 0) co_return;
     const bytes nonce = pool->ring().first(sizeof(verbs_nonce));
     std::ranges::copy(peer_.nonce, nonce.begin());

@@ -154,7 +154,7 @@ struct offered_cable {
   const offered_cable* partner = nullptr;
 };
 
-inline std::vector<offered_cable> read_offers(std::span<const endpoint> places) {
+[[gnu::cold]] inline std::vector<offered_cable> read_offers(std::span<const endpoint> places) {
   std::vector<offered_cable> cables;
   for (const endpoint& place : places) {
     try {
@@ -239,7 +239,8 @@ class port_pairing {
   }
 
   // Matches rails by number and not by position, since they appear and go one by one, in any order.
-  void add_rails(const offered_cable& ours, const offered_cable& theirs, bool likely) {
+  [[gnu::cold]] void add_rails(const offered_cable& ours, const offered_cable& theirs,
+                               bool likely) {
     const auto number = [](const endpoint* rail) {
       return usb4_position_of(rail->name).value_or(usb4_position{}).rail;
     };

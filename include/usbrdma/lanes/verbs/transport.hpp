@@ -18,7 +18,7 @@ class verbs_transport final : public transport {
   explicit verbs_transport(event_loop& loop) : loop_(&loop) {}
 
   /// Opening a card takes milliseconds, so the result is cached briefly.
-  survey_result survey() override {
+  [[gnu::cold]] survey_result survey() override {
     if (clock::now() < stale_from_) return surveyed_;
     surveyed_ = survey_devices();
     stale_from_ = clock::now() + std::chrono::milliseconds(100);
@@ -27,8 +27,9 @@ class verbs_transport final : public transport {
 
   std::string no_pairing_reason() const override { return mismatch_; }
 
-  std::vector<pairing> pair(std::span<const endpoint> local, std::span<const endpoint> remote,
-                            std::span<const pairing> wires) override {
+  [[gnu::cold]] std::vector<pairing> pair(std::span<const endpoint> local,
+                                          std::span<const endpoint> remote,
+                                          std::span<const pairing> wires) override {
     std::vector<pairing> pairings = port_pairing(local, remote).find(wires);
     mismatch_.clear();
     if (pairings.empty() && !local.empty() && !remote.empty()) {
@@ -48,7 +49,7 @@ class verbs_transport final : public transport {
   }
 
  private:
-  survey_result survey_devices() const {
+  [[gnu::cold]] survey_result survey_devices() const {
     survey_result found;
     const std::vector<port_facts> ports = survey_ports(settings_);
     for (const port_facts& port : ports) {
@@ -101,7 +102,8 @@ class verbs_transport final : public transport {
   /// The lanes of a cable share one open device, so a region is pinned once for all of them. Only
   /// the lanes own the device, so it closes with the last of them. The kernel cannot remove a
   /// device that is open.
-  std::pair<std::shared_ptr<verbs_domain>, port_facts> open_port(const endpoint& place) {
+  [[gnu::cold]] std::pair<std::shared_ptr<verbs_domain>, port_facts> open_port(
+      const endpoint& place) {
     record_reader details(place.details);
     const std::lock_guard lock(domains_mutex_);
     std::weak_ptr<verbs_domain>& known = domains_[port_offer::read(details).cable];
@@ -118,8 +120,8 @@ class verbs_transport final : public transport {
     return {opened, opened->describe_usable()};
   }
 
-  task<std::unique_ptr<lane>> open(record_socket& control, pairing ends,
-                                   verbs_handshake::role side) {
+  [[gnu::cold]] task<std::unique_ptr<lane>> open(record_socket& control, pairing ends,
+                                                 verbs_handshake::role side) {
     // Capturing `this` is safe: the loop waits for its blocking pool before it destroys this
     // transport.
     auto make = [this, place = ends.local] {

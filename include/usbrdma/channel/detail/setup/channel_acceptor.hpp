@@ -107,7 +107,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   void spawn(task<> work) { loop_->spawn_background(std::move(work), stop_); }
 
   /// A listener that is bound to certain addresses offers no others.
-  task<survey_result> survey(bool with_interfaces) {
+  [[gnu::cold]] task<survey_result> survey(bool with_interfaces) {
     survey_result found =
         co_await loop_->service<endpoint_survey>().survey(settings_.lanes, with_interfaces);
     if (!any_wildcard(addresses())) control_transport::keep_addresses(found.endpoints, addresses());
@@ -115,8 +115,8 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   }
 
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the frame keeps `self` alive.
-  task<> accept_loop(std::shared_ptr<channel_acceptor> self, shared_socket listening,
-                     bool takes_channels) {
+  [[gnu::cold]] task<> accept_loop(std::shared_ptr<channel_acceptor> self, shared_socket listening,
+                                   bool takes_channels) {
     while (listening->is_open()) {
       co_await pending_.make_room();
       duration pause{};
@@ -133,8 +133,8 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   }
 
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the frame keeps `self` alive.
-  task<> serve(std::shared_ptr<channel_acceptor> /*self*/, shared_socket socket,
-               bool takes_channels) {
+  [[gnu::cold]] task<> serve(std::shared_ptr<channel_acceptor> /*self*/, shared_socket socket,
+                             bool takes_channels) {
     handshake handshaker(socket, settings_.key);
     std::string caller = "a caller";
     const result<> outcome = co_await attempt(handle_request(handshaker, takes_channels, caller));
@@ -149,7 +149,8 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
           with_timeout(handshaker.records().refuse(outcome.error()), handshake_limit)));
   }
 
-  task<> handle_request(handshake& handshaker, bool takes_channels, std::string& caller) {
+  [[gnu::cold]] task<> handle_request(handshake& handshaker, bool takes_channels,
+                                      std::string& caller) {
     const shared_socket& socket = handshaker.records().socket();
     caller = remote_address_of(socket->get("accept")).text();
     std::optional<pending_handshakes::slot> slot(std::in_place, pending_, socket);
@@ -171,7 +172,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
       throw error(errc::limit_exceeded, "1024 channels wait to be accepted");
   }
 
-  task<> open(handshake& handshaker, record_reader& request) {
+  [[gnu::cold]] task<> open(handshake& handshaker, record_reader& request) {
     const counted one_more(opening_);
     check_takes_channels();
     const shared_socket& socket = handshaker.records().socket();
@@ -216,9 +217,9 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   /// Keeps a channel in `channels_`, so that lanes can join it, and tells its peer of new
   /// endpoints.
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the frame keeps `self` alive.
-  task<> watch_channel(std::shared_ptr<channel_acceptor> /*self*/,
-                       std::shared_ptr<connection> state, bool with_interfaces,
-                       local_endpoints here) {
+  [[gnu::cold]] task<> watch_channel(std::shared_ptr<channel_acceptor> /*self*/,
+                                     std::shared_ptr<connection> state, bool with_interfaces,
+                                     local_endpoints here) {
     channels_[state->token().channel] = state;
     for (;;) {
       try {
@@ -242,7 +243,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
 
   /// This side's end of a lane that the peer asks for. A TCP socket is bound to that interface, so
   /// that the rest of the handshake shows that this cable works.
-  task<endpoint> find_end(endpoint named, shared_socket socket) {
+  [[gnu::cold]] task<endpoint> find_end(endpoint named, shared_socket socket) {
     if (named.kind == control_kind && named.name.empty()) {
       auto find = [own = local_address_of(socket->get("accept"))] { return interface_with(own); };
       const std::string interface = co_await offload(std::move(find), "listing interfaces");
@@ -257,7 +258,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     throw error(errc::no_lane, concat("it has no ", lane_name(named), " now"));
   }
 
-  task<> join(handshake& handshaker, record_reader& request, purpose what) {
+  [[gnu::cold]] task<> join(handshake& handshaker, record_reader& request, purpose what) {
     const counted one_more(joining_);
     if (joining_ > max_joining) throw error(errc::limit_exceeded, "too many lanes are opening");
     const auto token = request.get<session_token>("ticket");

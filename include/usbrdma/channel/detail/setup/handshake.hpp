@@ -62,7 +62,7 @@ inline endpoint read_endpoint(record_reader& record) {
 inline constexpr std::uint16_t max_endpoints = 128;
 
 /// Encodes as many endpoints as fit in a `note` frame.
-inline std::string encode_endpoints(const std::vector<endpoint>& ends) {
+[[gnu::cold]] inline std::string encode_endpoints(const std::vector<endpoint>& ends) {
   record_writer list;
   std::uint16_t count = 0;
   for (const endpoint& end : ends) {
@@ -74,7 +74,7 @@ inline std::string encode_endpoints(const std::vector<endpoint>& ends) {
 }
 
 /// Leaves out the kinds that a later version has and this one lacks.
-inline std::vector<endpoint> decode_endpoints(std::string encoded) {
+[[gnu::cold]] inline std::vector<endpoint> decode_endpoints(std::string encoded) {
   record_reader list(std::move(encoded));
   std::vector<endpoint> ends(list.get<std::uint16_t>("count of endpoints", max_endpoints));
   for (endpoint& end : ends) end = read_endpoint(list);
@@ -90,7 +90,7 @@ class handshake {
   record_socket& records() noexcept { return records_; }
 
   /// The connecting side's half. Yields the reply.
-  task<record_reader> send_request(std::string request) {
+  [[gnu::cold]] task<record_reader> send_request(std::string request) {
     const record_writer ours = introduction();
     co_await records_.send(ours);
     record_reader theirs = co_await records_.receive();
@@ -103,7 +103,7 @@ class handshake {
   }
 
   /// The accepting side's first half. Yields the request.
-  task<record_reader> receive_request() {
+  [[gnu::cold]] task<record_reader> receive_request() {
     record_reader theirs = co_await records_.receive();
     check_introduction(theirs);
     const record_writer ours = introduction();

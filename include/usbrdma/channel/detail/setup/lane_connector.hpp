@@ -53,12 +53,12 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
   /// A lane that stayed up at least this long is redialled without a pause.
   static constexpr duration stable_session_time = std::chrono::seconds(1);
 
-  task<survey_result> survey() const {
+  [[gnu::cold]] task<survey_result> survey() const {
     return channel_->loop().service<endpoint_survey>().survey(channel_->settings().lanes,
                                                               !over_loopback_);
   }
 
-  void start_routes(const std::vector<tcp_way>& given) {
+  [[gnu::cold]] void start_routes(const std::vector<tcp_way>& given) {
     for (const tcp_way& way : given) {
       route& added = routes_.all().emplace_back();
       const auto index = static_cast<std::uint32_t>(routes_.all().size());
@@ -80,7 +80,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
     return !(entry && entry->is_alive());
   }
 
-  task<> open(route& way) {
+  [[gnu::cold]] task<> open(route& way) {
     // A replugged interface has a new index, which is part of a link-local address.
     if (!way.was_given && !way.ways.empty()) way.ways = control_transport::ways_for(way.ends);
     if (!routes_.is_open(way)) {
@@ -122,7 +122,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
   }
 
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the frame keeps `self` alive.
-  task<> maintain(std::shared_ptr<lane_connector> /*self*/, route& way) {
+  [[gnu::cold]] task<> maintain(std::shared_ptr<lane_connector> /*self*/, route& way) {
     if (!way.ends.likely) co_await sleep(head_start);
     duration pause{};
     time_point opened = clock::now();
@@ -176,7 +176,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
   }
 
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the frame keeps `self` alive.
-  task<> watch_endpoints(std::shared_ptr<lane_connector> /*self*/) {
+  [[gnu::cold]] task<> watch_endpoints(std::shared_ptr<lane_connector> /*self*/) {
     for (;;) {
       co_await sleep(device_monitor::period);
       try {
@@ -206,7 +206,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
     return transport_for(channel_->loop(), kind).no_pairing_reason();
   }
 
-  std::string explain_no_lane() const {
+  [[gnu::cold]] std::string explain_no_lane() const {
     const auto list_of = [](const std::vector<endpoint>& ends) {
       std::string names;
       for (const endpoint& end : ends) names += concat(names.empty() ? "" : ", ", lane_name(end));

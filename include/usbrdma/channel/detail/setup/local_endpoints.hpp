@@ -43,7 +43,7 @@ class local_endpoints {
   }
 
   /// Takes a new survey, and returns whether its endpoints differ from the last one's.
-  bool update(survey_result found) {
+  [[gnu::cold]] bool update(survey_result found) {
     if (found.faults != latest_.faults) faults_since_ = clock::now();
     const bool changed = found.endpoints != latest_.endpoints;
     latest_ = std::move(found);

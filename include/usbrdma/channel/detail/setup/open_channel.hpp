@@ -31,8 +31,8 @@ inline std::vector<std::string> split_addresses(std::span<const std::string> lis
 
 /// One way for each name that was dialled, with the interface that leads there. Of a name's several
 /// addresses it takes `connected`, or else the first. It may block.
-inline std::vector<tcp_way> ways_to(const std::vector<std::vector<socket_address>>& names,
-                                    const socket_address& connected) {
+[[gnu::cold]] inline std::vector<tcp_way> ways_to(
+    const std::vector<std::vector<socket_address>>& names, const socket_address& connected) {
   std::vector<tcp_way> ways;
   for (const std::vector<socket_address>& name : names) {
     const socket_address& to = std::ranges::count(name, connected) != 0 ? connected : name.front();
@@ -43,8 +43,8 @@ inline std::vector<tcp_way> ways_to(const std::vector<std::vector<socket_address
   return ways;
 }
 
-inline task<channel> open_over(shared_socket socket, std::vector<tcp_way> given,
-                               channel_settings settings) {
+[[gnu::cold]] inline task<channel> open_over(shared_socket socket, std::vector<tcp_way> given,
+                                             channel_settings settings) {
   event_loop& loop = socket->loop();
   const socket_address far = remote_address_of(socket->get("connect"));
   record_writer request;
@@ -88,8 +88,9 @@ inline error explain_handshake_failure(const error& failure, const socket_addres
   return error(failure.code(), concat(step, ": ", failure.what()));
 }
 
-inline task<channel> find_and_open(event_loop& loop, std::vector<std::string> addresses,
-                                   channel_settings settings) {
+[[gnu::cold]] inline task<channel> find_and_open(event_loop& loop,
+                                                 std::vector<std::string> addresses,
+                                                 channel_settings settings) {
   std::vector<std::vector<socket_address>> names;
   std::vector<socket_address> candidates;
   std::optional<error> first_failure;

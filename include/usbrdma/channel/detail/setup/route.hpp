@@ -50,7 +50,7 @@ class route_opener {
   route_opener(connection& channel, peer_ports ports) : channel_(&channel), ports_(ports) {}
 
   /// `ways` lead to the peer: the route's own if it is TCP, and otherwise any.
-  task<> open_lane(route& path, std::vector<tcp_way> ways) {
+  [[gnu::cold]] task<> open_lane(route& path, std::vector<tcp_way> ways) {
     pairing ends = path.ends;  // The route's may change meanwhile.
     ends.variant = path.variant % ends.variants;
     const std::uint32_t session_id = ++last_session_id_;
@@ -76,7 +76,7 @@ class route_opener {
     channel_->attach(session_id, std::move(opened).value(), ends, may_carry, far_name);
   }
 
-  task<> open_heartbeat(route& path) {
+  [[gnu::cold]] task<> open_heartbeat(route& path) {
     const record_writer request = request_for(purpose::heartbeat, path.ends);
     const joined accepted = co_await join(path, path.ways, request.data());
     path.heartbeat = channel_->heartbeats().add(accepted.records.socket()->release(),
@@ -100,7 +100,8 @@ class route_opener {
     return request;
   }
 
-  task<joined> join_at(const tcp_way& way, std::uint16_t port, const std::string& request) {
+  [[gnu::cold]] task<joined> join_at(const tcp_way& way, std::uint16_t port,
+                                     const std::string& request) {
     const shared_socket socket =
         co_await with_timeout(connect_by(channel_->loop(), way, port), connect_limit);
     // If we give up half way, the peer must not take the close for the end of this process.
@@ -113,7 +114,7 @@ class route_opener {
   /// A firewall may pass only the listener's port, and the listener may have closed. So each way is
   /// tried at the port that worked last, and at the other if that one refuses. Silence is most
   /// often a dead cable, so after that the other port waits for the next attempt.
-  task<joined> join(route& path, std::vector<tcp_way> ways, std::string request) {
+  [[gnu::cold]] task<joined> join(route& path, std::vector<tcp_way> ways, std::string request) {
     std::optional<error> first_failure;
     for (const tcp_way& way : ways) {
       const std::uint16_t listener = way.to.port() != 0 ? way.to.port() : ports_.listener;

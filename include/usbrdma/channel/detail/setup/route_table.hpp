@@ -70,7 +70,7 @@ class route_table {
 
   /// The ways for a handshake that may take any: those that have a lane now, or else the given
   /// ones.
-  std::vector<tcp_way> any_ways() const {
+  [[gnu::cold]] std::vector<tcp_way> any_ways() const {
     std::vector<tcp_way> ways;
     for (const bool open : {true, false}) {
       for (const route& each : routes_) {
@@ -82,8 +82,8 @@ class route_table {
   }
 
   /// Brings the routes in line with both sides' endpoints, and returns those that are new.
-  std::vector<route*> update(const std::vector<endpoint>& local,
-                             const std::vector<endpoint>& remote) {
+  [[gnu::cold]] std::vector<route*> update(const std::vector<endpoint>& local,
+                                           const std::vector<endpoint>& remote) {
     const auto pair_kind = [&](lane_kind kind, std::span<const pairing> wires) {
       const std::vector<endpoint> here = of_kind(local, kind);
       if (here.empty()) return std::vector<pairing>();
@@ -116,7 +116,7 @@ class route_table {
 
   /// Ends the lanes whose exclusive ends are now paired otherwise. Such a lane works, with each
   /// direction on another USB4 cable, but would be lost with either.
-  void close_crossed_lanes() noexcept {
+  [[gnu::cold]] void close_crossed_lanes() noexcept {
     for (const route& way : routes_) {
       if (way.offered || !way.is_exclusive() || !is_open(way)) continue;
       if (!any_conflicting(way, is_expected)) continue;
@@ -163,7 +163,7 @@ class route_table {
   }
 
   /// The pairs of interfaces that a lane joins now, and then those that one can be expected to.
-  std::vector<pairing> joined_wires(const std::vector<pairing>& interfaces) {
+  [[gnu::cold]] std::vector<pairing> joined_wires(const std::vector<pairing>& interfaces) {
     std::vector<pairing> proven;
     std::vector<pairing> expected;
     for (const pairing& ends : interfaces) {
