@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include <usbrdma/channel/detail/connection.hpp>
 #include <usbrdma/channel/listener.hpp>
 #include <usbrdma/core/scope.hpp>
 #include <usbrdma/core/when.hpp>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>

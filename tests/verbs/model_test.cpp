@@ -2,6 +2,8 @@
 
 #include <thread>
 
+#include <usbrdma/verbs/detail/driver.hpp>
+
 #include "verbs/rig.hpp"
 
 void model::report(const std::string& fault) { FAIL_CHECK(fault); }

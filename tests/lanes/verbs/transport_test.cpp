@@ -1,5 +1,7 @@
 #include <set>
 
+#include <usbrdma/channel/detail/lane_table.hpp>
+
 #include "lanes/verbs/lanes.hpp"
 
 namespace {

@@ -2,6 +2,8 @@
 
 #include <thread>
 
+#include <usbrdma/lanes/device_monitor.hpp>
+
 #include "lanes/verbs/channels.hpp"
 
 namespace {
