@@ -53,6 +53,23 @@ ASYNC_TEST("a rank whose heap body throws ends the waits of the others, and the 
   co_await test::on_ranks(ctx, 3, body);
 }
 
+ASYNC_TEST("a collective call of the heap throws the cause of another rank's failure") {
+  auto body = [](ur::group& world) -> ur::task<> {
+    ur::detail::signal never;
+    auto fail_or_wait = [&never](ur::heap& heap) -> ur::task<> {
+      if (heap.rank() == 1) {
+        co_await ur::detail::wait_for(never, 100ms);  // Until rank 0 is in its barrier.
+        throw ur::error(ur::errc::not_supported, "no luck");
+      }
+      co_await test::fails(heap.barrier(), ur::errc::peer_lost, "no luck");
+    };
+    co_await test::fails(ur::with_heap(world, fail_or_wait),
+                         world.rank() == 1 ? ur::errc::not_supported : ur::errc::peer_lost,
+                         "no luck");
+  };
+  co_await test::on_ranks(ctx, 2, body);
+}
+
 ASYNC_TEST("a rank whose heap body is stopped ends the waits of the others") {
   auto body = [](ur::group& world) -> ur::task<> {
     if (world.rank() == 1) {

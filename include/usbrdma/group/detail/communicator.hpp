@@ -108,6 +108,9 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
   bool left() const noexcept { return left_; }
   bool working() const noexcept { return !failure_ && !left_; }
 
+  /// Whether the work under `guard` is being stopped because of a failure on another rank.
+  bool stops_guarded_work() const noexcept { return guarded_ != nullptr && failed_elsewhere_; }
+
   void require_working() const {
     if (failure_) throw error(*failure_);
     if (left_) throw error(errc::closed, "this rank has closed the group");
@@ -298,14 +301,15 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
 
   static task<> receive_notice(std::shared_ptr<communicator> self, int from) {
     std::string data(notice::longest, '\0');
+    bool arrived = false;
     try {
       const bytes buffer = std::as_writable_bytes(std::span(data));
       const std::size_t length = co_await self->link(from).recv(buffer, tag_for(traffic::notice));
+      arrived = true;
       self->on_notice(notice::decode(data.substr(0, length)), from);
     } catch (const error& failure) {
       // The end of the channel is a fault only if a collective needs it.
-      if (failure.code() != errc::protocol_error && failure.code() != errc::message_too_long)
-        co_return;
+      if (!arrived && failure.code() != errc::message_too_long) co_return;
       self->on_failure(
           self->blame(from, concat(" broke the protocol: ", failure.what()), errc::protocol_error));
     }

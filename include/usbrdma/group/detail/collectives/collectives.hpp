@@ -49,7 +49,7 @@ class collectives : immovable {
     if (failure) {
       using namespace std::chrono_literals;
       const std::string_view name = name_of(request.what.kind);
-      const bool stopped = env->stop->cancelled();
+      const bool stopped = env->stop->cancelled() && !group.stops_guarded_work();
       const group_failure cause = self->explain(name, reached, failure, stopped);
       co_await group.give_up(cause, stopped ? 20ms : 1000ms);
       if (stopped || group.left()) throw cancellation(name);
