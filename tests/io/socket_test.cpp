@@ -3,6 +3,7 @@
 #include <vector>
 
 #include <usbrdma/core/when.hpp>
+#include <usbrdma/io/detail/net/race.hpp>
 #include <usbrdma/io/socket.hpp>
 
 #include "support/test.hpp"
@@ -79,4 +80,17 @@ ASYNC_TEST("each kind of malformed address has its own message") {
   const ur::acceptor door(ctx, " 127.0.0.1:0\n");
   test::throws([&] { return ur::acceptor(ctx, door.address()); }, ur::errc::address_in_use,
                door.address());
+}
+
+ASYNC_TEST("of several addresses that all fail, one that refuses gives the error") {
+  using ur::detail::socket_address;
+  const auto fail = [](socket_address to) -> ur::task<int> {
+    if (to.port() == 2) throw ur::detail::system_failure(ECONNREFUSED, "connect");
+    if (to.port() != 0) throw ur::detail::system_failure(ENETUNREACH, "connect");
+    co_return 0;
+  };
+  std::vector<socket_address> addresses;
+  for (const std::uint16_t port : {1, 2, 3}) addresses.push_back(socket_address().with_port(port));
+  ur::task<int> race = ur::detail::race_addresses(addresses, 1s, fail);
+  co_await test::fails(std::move(race), ur::errc::connection_refused);
 }

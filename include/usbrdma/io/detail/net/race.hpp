@@ -15,7 +15,8 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 /// Yields the first `connect(address)` that succeeds, and cancels the others. Each attempt starts
 /// when the earlier ones have failed, or after `attempt_delay`.
 ///
-/// If all fail, it throws the first failure. A failure that `is_final` is thrown at once.
+/// If all fail, it throws `errc::connection_refused` if any did, since that shows that the host was
+/// reached, and else the first failure. A failure that `is_final` is thrown at once.
 template <class Connect, class Task = std::invoke_result_t<Connect&, const socket_address&>>
 Task race_addresses(std::vector<socket_address> addresses, duration attempt_delay, Connect connect,
                     bool (*is_final)(const error&) = nullptr) {
@@ -34,7 +35,10 @@ Task race_addresses(std::vector<socket_address> addresses, duration attempt_dela
     } catch (const error& refusal) {
       if (refusal.code() == errc::cancelled) throw;
       decided = is_final != nullptr && is_final(refusal);
-      if (!failure || decided) failure = refusal;
+      const bool says_more = failure && failure->code() != errc::connection_refused &&
+                             refusal.code() == errc::connection_refused &&
+                             !attempts.stop().cancelled();
+      if (!failure || says_more || decided) failure = refusal;
     }
     if (--running == 0 || decided) stop_waiting.notify_all();
     if (decided) attempts.stop().cancel();
