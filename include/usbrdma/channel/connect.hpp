@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include <usbrdma/channel/channel.hpp>
+#include <usbrdma/core/when.hpp>
 #include <usbrdma/io/context.hpp>
 #include <usbrdma/io/timeout.hpp>
 

@@ -13,6 +13,11 @@
 #include <usbrdma/core/detail/functional.hpp>
 #include <usbrdma/lanes/kind.hpp>
 
+// Programs may rely on getting these through this header.
+#include <usbrdma/core/log.hpp>
+#include <usbrdma/core/task.hpp>
+#include <usbrdma/verbs/connection.hpp>
+
 namespace usbrdma::inline USBRDMA_ABI {
 
 enum class lane_state : std::uint8_t {

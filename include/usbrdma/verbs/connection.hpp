@@ -6,6 +6,10 @@
 
 #include <usbrdma/verbs/gid.hpp>
 
+// Programs may rely on getting these through this header.
+#include <usbrdma/memory/dma_buf.hpp>
+#include <usbrdma/verbs/port.hpp>
+
 namespace usbrdma::inline USBRDMA_ABI::verbs {
 
 /// What two queue pairs tell each other, by any means, before they connect. It is a plain value.

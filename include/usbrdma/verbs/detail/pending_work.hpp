@@ -1,6 +1,6 @@
 #pragma once
 
-// The awaiter of a `verbs::queue_pair`'s operation.
+// The awaiter of a `verbs::queue_pair`'s operation. Its bodies come with verbs/queue_pair.hpp.
 
 #include <array>
 #include <memory>
