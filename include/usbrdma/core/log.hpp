@@ -44,7 +44,7 @@ class logger {
   }
 
   /// Obeys USBRDMA_LOG, unless the program chose a level itself.
-  [[gnu::cold]] void read_environment() {
+  void read_environment() {
     const std::optional<std::string_view> value = variable("USBRDMA_LOG");
     if (!value || chosen_) return;
     const auto* found = std::find(names.begin(), names.end(), *value);

@@ -96,7 +96,7 @@ inline std::string_view trim(std::string_view text) {
 }
 
 /// The trimmed items of a list, empty ones included.
-[[gnu::cold]] inline std::vector<std::string_view> split(std::string_view text, char separator) {
+inline std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> items;
   for (;;) {
     const std::size_t end = text.find(separator);
