@@ -63,7 +63,7 @@ class handle {
     std::string on_link;
     std::vector<std::string> ways;
     for (const ip_address& address : addresses()) {
-      const auto reaches = [&](const local_address& each) { return each.is_on_link_with(address); };
+      const auto reaches = [&](const local_address& each) { return is_on_link(each, address); };
       if (std::ranges::find(own, address, &local_address::host) != own.end()) continue;
       if (std::ranges::any_of(own, reaches)) {
         on_link += (on_link.empty() ? "" : ",") + with_port(address, port_);

@@ -3,11 +3,9 @@
 // This machine's interfaces and RDMA devices, as NCCL_SOCKET_IFNAME and NCCL_IB_HCA narrow them.
 
 #include <arpa/inet.h>
-#include <ifaddrs.h>
 #include <net/if.h>
 
 #include <algorithm>
-#include <bit>
 #include <cstdlib>
 #include <fstream>
 #include <memory>
@@ -16,6 +14,7 @@
 #include <string>
 #include <vector>
 
+#include <usbrdma/io/addresses.hpp>
 #include <usbrdma/verbs/device.hpp>
 
 #include "report.hpp"
@@ -79,50 +78,26 @@ inline std::string with_port(const ip_address& address, std::uint16_t port) {
   return (v4 ? host : "[" + host + "]") + ":" + std::to_string(port);
 }
 
-struct local_address {
-  bool is_on_link_with(const ip_address& other) const {
-    if (other.size() != host.size()) return false;
-    for (std::size_t i = 0; i < host.size(); ++i) {
-      if (((host[i] ^ other[i]) & mask[i]) != 0) return false;
-    }
-    return true;
-  }
+using ur::local_address;
 
-  std::string interface;
-  ip_address host;
-  ip_address mask;
-};
-
-inline ip_address bytes_of(const sockaddr& address) {
-  if (address.sa_family == AF_INET) {
-    const auto bytes = std::bit_cast<std::array<std::uint8_t, 4>>(
-        reinterpret_cast<const sockaddr_in&>(address).sin_addr);
-    return {bytes.begin(), bytes.end()};
+inline bool is_on_link(const local_address& own, const ip_address& other) {
+  if (other.size() != own.host.size()) return false;
+  for (unsigned bit = 0; bit < own.prefix; ++bit) {
+    if (((own.host[bit / 8] ^ other[bit / 8]) & (0x80U >> (bit % 8))) != 0) return false;
   }
-  const auto& bytes = reinterpret_cast<const sockaddr_in6&>(address).sin6_addr.s6_addr;
-  return {std::begin(bytes), std::end(bytes)};
+  return true;
 }
 
 /// The addresses that another machine could dial: IPv4 first, and a LAN's before a direct cable's.
 inline std::vector<local_address> local_addresses() {
-  ifaddrs* first = nullptr;
-  if (::getifaddrs(&first) != 0) {
-    throw std::system_error(errno, std::system_category(), "cannot list the network interfaces");
-  }
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, ::freeifaddrs);
-  std::vector<local_address> found;
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || entry->ifa_netmask == nullptr) continue;
-    if (entry->ifa_addr->sa_family != AF_INET && entry->ifa_addr->sa_family != AF_INET6) continue;
-    if ((entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP) continue;
-    const ip_address host = bytes_of(*entry->ifa_addr);
-    const bool needs_scope = host.size() == 16 && host[0] == 0xfe && (host[1] & 0xc0) == 0x80;
-    if (needs_scope) continue;
-    const std::string name = entry->ifa_name;
-    found.push_back({name.substr(0, name.find(':')), host, bytes_of(*entry->ifa_netmask)});
-  }
-  std::ranges::sort(
-      found, {}, [](const local_address& each) { return std::pair(each.host.size(), each.mask); });
+  std::vector<local_address> found = ur::local_addresses();
+  std::erase_if(found, [](const local_address& each) {
+    return each.host.size() == 16 && each.host[0] == 0xfe &&
+           (each.host[1] & 0xc0) == 0x80;  // Link-local.
+  });
+  std::ranges::sort(found, {}, [](const local_address& each) {
+    return std::pair(each.host.size(), each.prefix);
+  });
   return found;
 }
 

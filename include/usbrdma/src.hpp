@@ -18,6 +18,7 @@
 #include <usbrdma/group/impl/heap.ipp>
 #include <usbrdma/group/impl/join.ipp>
 #include <usbrdma/group/impl/options.ipp>
+#include <usbrdma/io/impl/addresses.ipp>
 #include <usbrdma/io/impl/context.ipp>
 #include <usbrdma/io/impl/file.ipp>
 #include <usbrdma/io/impl/socket.ipp>

@@ -15,6 +15,7 @@
 #include <usbrdma/core/when.hpp>
 #include <usbrdma/group/heap.hpp>
 #include <usbrdma/group/join.hpp>
+#include <usbrdma/io/addresses.hpp>
 #include <usbrdma/io/context.hpp>
 #include <usbrdma/io/file.hpp>
 #include <usbrdma/io/socket.hpp>

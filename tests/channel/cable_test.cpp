@@ -1,6 +1,8 @@
 #include <barrier>
 #include <numeric>
 
+#include <usbrdma/io/addresses.hpp>
+
 #include "channel/traffic.hpp"
 
 namespace {
@@ -318,4 +320,19 @@ TEST_CASE("bytes that a muted cable held back never overwrite newer ones") {
       co_await peer.close();
     });
   });
+}
+
+TEST_CASE("local_addresses lists each cable's address with its prefix, and not the loopback's") {
+  if (!test::hosts::available()) return;
+  const test::hosts bed("up open open");
+  std::vector<ur::local_address> found;
+  std::jthread([&] {
+    bed.enter(1);
+    found = ur::local_addresses();
+  }).join();
+  std::erase_if(found, [](const ur::local_address& each) { return each.host.size() != 4; });
+  REQUIRE(found.size() == 2);
+  CHECK(found[0].interface == "cable0");
+  CHECK((found[0].host == std::vector<std::uint8_t>{10, 88, 0, 2}));
+  CHECK(found[0].prefix == 30);
 }

@@ -1,9 +1,6 @@
 // The kernel's settings and the network interfaces.
 
-#include <ifaddrs.h>
-#include <sys/socket.h>
-
-#include <memory>
+#include <algorithm>
 
 #include <usbrdma/usbrdma.hpp>
 
@@ -59,15 +56,9 @@ void check_memlock(examination& machine) {
 }
 
 bool has_address(const std::string& interface) {
-  ifaddrs* first = nullptr;
-  if (::getifaddrs(&first) != 0)
-    throw std::system_error(errno, std::system_category(), "getifaddrs");
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, ::freeifaddrs);
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    const bool is_v4 = entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == AF_INET;
-    if (is_v4 && entry->ifa_name == interface) return true;
-  }
-  return false;
+  return std::ranges::any_of(usbrdma::local_addresses(), [&](const usbrdma::local_address& each) {
+    return each.interface == interface && each.host.size() == 4;
+  });
 }
 
 void check_thunderbolt_interface(examination& machine, const std::string& name) {
