@@ -77,7 +77,7 @@ class logger {
     static_cast<void>(std::fprintf(stderr, "usbrdma %s: %s\n", name, line.c_str()));
   }
 
-  [[gnu::cold]] bool record_if_new(const std::string& message) {
+  [[gnu::noinline]] bool record_if_new(const std::string& message) {
     const std::lock_guard lock(mutex_);
     if (announced_.size() >= max_announcements) return false;
     if (std::find(announced_.begin(), announced_.end(), message) != announced_.end()) return false;
@@ -109,13 +109,12 @@ class logger {
   std::vector<std::string> announced_;
 };
 
-[[gnu::cold, gnu::noinline]] inline void log_parts(log_level level,
-                                                   std::initializer_list<text_part> parts) {
+[[gnu::noinline]] inline void log_parts(log_level level, std::initializer_list<text_part> parts) {
   if (logger::instance().wants(level)) logger::instance().write(level, text_part::join(parts));
 }
 
 template <class... Parts>
-[[gnu::cold]] void log(log_level level, const Parts&... parts) {
+void log(log_level level, const Parts&... parts) {
   log_parts(level, {text_part(parts)...});
 }
 
@@ -132,7 +131,7 @@ template <class... Parts>
 
 /// Warns of a fallback, once in the life of the process.
 template <class... Parts>
-[[gnu::cold]] void announce(const Parts&... parts) {
+void announce(const Parts&... parts) {
   const std::string message = concat(parts...);
   if (logger::instance().record_if_new(message)) log(log_level::warn, message);
 }

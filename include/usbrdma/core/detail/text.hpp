@@ -32,7 +32,7 @@ class text_part {
       : kind_(std::is_signed_v<T> ? kind::signed_number : kind::unsigned_number),
         bits_(static_cast<std::uint64_t>(+number)) {}
 
-  [[gnu::cold, gnu::noinline]] static std::string join(std::initializer_list<text_part> parts) {
+  [[gnu::noinline]] static std::string join(std::initializer_list<text_part> parts) {
     std::string text;
     for (const text_part& part : parts) part.append_to(text);
     return text;
@@ -62,15 +62,17 @@ class text_part {
   std::string_view text_;
 };
 
-/// Joins strings, integers and durations into a message. It is cold, so the compiler takes the path
-/// that leads to it for a rare one.
+/// Joins strings, integers and durations into a message.
+///
+/// It is not `cold`, because calls that succeed use it too. GCC would then optimise the user's code
+/// after such a call for size.
 template <class... Parts>
-[[gnu::cold]] std::string concat(const Parts&... parts) {
+std::string concat(const Parts&... parts) {
   return text_part::join({text_part(parts)...});
 }
 
 /// Escapes control characters, so that text from a user or a peer cannot forge a log line.
-[[gnu::cold]] inline std::string printable(std::string_view text) {
+[[gnu::noinline]] inline std::string printable(std::string_view text) {
   constexpr std::string_view hex = "0123456789abcdef";
   std::string result;
   for (const char letter : text) {
@@ -84,9 +86,7 @@ template <class... Parts>
   return result;
 }
 
-[[gnu::cold]] inline std::string quote(std::string_view text) {
-  return concat("\"", printable(text), "\"");
-}
+inline std::string quote(std::string_view text) { return concat("\"", printable(text), "\""); }
 
 inline std::string_view trim(std::string_view text) {
   constexpr std::string_view blanks = " \t\r\n";
