@@ -5,6 +5,7 @@
 #include <chrono>
 #include <string_view>
 
+#include <usbrdma/core/detail/functional.hpp>
 #include <usbrdma/core/detail/signal.hpp>
 #include <usbrdma/core/error.hpp>
 #include <usbrdma/core/task.hpp>
@@ -48,6 +49,14 @@ inline task<> wait_for(signal& changed, duration limit, const char* step = "wait
     co_await changed.wait(step);
   } catch (const error&) {
     if (!alarm.expired()) throw;
+  }
+}
+
+/// Waits until `holds()`, which is checked whenever `changed` is notified, or until `deadline`.
+inline task<> wait_until(signal& changed, std::function<bool()> holds,
+                         time_point deadline = never) {
+  for (bool in_time = true; in_time && !holds(); in_time = clock::now() < deadline) {
+    co_await wait_for(changed, saturate(deadline - clock::now()));
   }
 }
 

@@ -23,9 +23,9 @@
 #include <usbrdma/channel/channel.hpp>
 #include <usbrdma/core/detail/shield.hpp>
 #include <usbrdma/group/detail/notice.hpp>
-#include <usbrdma/group/detail/waiting.hpp>
 #include <usbrdma/group/topology.hpp>
 #include <usbrdma/io/detail/loop/sleep.hpp>
+#include <usbrdma/io/timeout.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 

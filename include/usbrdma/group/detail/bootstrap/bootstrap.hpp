@@ -17,8 +17,8 @@
 #include <usbrdma/group/detail/bootstrap/reach.hpp>
 #include <usbrdma/group/detail/bootstrap/root.hpp>
 #include <usbrdma/group/detail/launch/join_settings.hpp>
-#include <usbrdma/group/detail/waiting.hpp>
 #include <usbrdma/group/options.hpp>
+#include <usbrdma/io/timeout.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
