@@ -5,7 +5,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <array>
 #include <concepts>
+#include <string>
 #include <utility>
 
 #include <usbrdma/io/detail/close_on_fork.hpp>
@@ -60,6 +62,18 @@ class descriptor {
   int number_ = -1;
   close_on_fork mark_;
 };
+
+/// Reads `file` to its end, or until there are over `most` bytes. `step` starts an error's message.
+inline std::string read_to_end(const descriptor& file, std::size_t most, std::string_view step) {
+  std::string text;
+  for (std::array<char, 16384> block{}; text.size() <= most;) {
+    const ssize_t count = ::read(file.get(), block.data(), block.size());
+    if (count == 0) break;
+    if (count < 0 && errno != EINTR) throw system_failure(errno, step);
+    if (count > 0) text.append(block.data(), static_cast<std::size_t>(count));
+  }
+  return text;
+}
 
 /// Accepts a connection on a non-blocking socket. If the result is empty, see `errno`.
 inline descriptor try_accept(int listening) {

@@ -114,7 +114,12 @@ class cache_entry {
 
   /// Nothing if there is no record, or a damaged one.
   std::optional<cache_record> read() const {
-    return cache_record::decode(read_record_file(), record_path());
+    const fs::path path = record_path();
+    const descriptor in = open_path(path, O_RDONLY);
+    if (!in && errno == ENOENT) return std::nullopt;
+    if (!in) throw path_failure("read", path);
+    const std::string step = concat("cannot read ", quote_path(path));
+    return cache_record::decode(read_to_end(in, 2 * manifest::max_encoded_size, step), path);
   }
 
   void write(const cache_record& record) const {
@@ -188,21 +193,6 @@ class cache_entry {
     for (; !failure && item != fs::end(item); item.increment(failure)) paths.push_back(*item);
     if (!failure || failure == std::errc::no_such_file_or_directory) return paths;
     throw path_failure("list", files(), failure.value());
-  }
-
-  std::string read_record_file() const {
-    const descriptor in = open_path(record_path(), O_RDONLY);
-    if (!in && errno == ENOENT) return {};
-    if (!in) throw path_failure("read", record_path());
-    std::string text;
-    std::array<char, 16384> block{};
-    while (text.size() < 2 * manifest::max_encoded_size) {
-      const ssize_t count = ::read(in.get(), block.data(), block.size());
-      if (count < 0) throw path_failure("read", record_path());
-      if (count == 0) break;
-      text.append(block.data(), static_cast<std::size_t>(count));
-    }
-    return text;
   }
 
   void replace_record_file(std::string_view text) const {

@@ -2,12 +2,10 @@
 
 // How one rank finds a first connection to another. The channel then finds the other lanes itself.
 
-#include <fcntl.h>
 #include <net/if.h>
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <array>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,6 +14,7 @@
 #include <usbrdma/channel/listener.hpp>
 #include <usbrdma/io/detail/net/interfaces.hpp>
 #include <usbrdma/io/detail/net/race.hpp>
+#include <usbrdma/memory/numa.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -57,12 +56,10 @@ inline std::vector<socket_address> neighbouring(std::span<const network_interfac
 
 /// A text that is equal for processes that share a kernel and a network namespace.
 inline std::string machine_identity(std::string_view host_name) {
-  std::array<char, 64> boot{};
-  const descriptor file(::open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC));
-  const bool known = file && ::read(file.get(), boot.data(), boot.size() - 1) > 0;
+  const std::string boot = read_attribute("/proc/sys/kernel/random/boot_id").value_or("");
   struct stat network{};
   if (::stat("/proc/thread-self/ns/net", &network) != 0) network.st_ino = 0;
-  return concat(known ? trim(boot.data()) : host_name, "/", network.st_ino);
+  return concat(boot.empty() ? host_name : std::string_view(boot), "/", network.st_ino);
 }
 
 /// Listens on every interface, with IPv6 too where the kernel has it.

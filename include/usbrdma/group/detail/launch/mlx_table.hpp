@@ -4,10 +4,8 @@
 // are a JSON array of rows, so a reader for just that spares every program a JSON library.
 
 #include <fcntl.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <string>
 #include <string_view>
@@ -124,13 +122,8 @@ inline mlx_table read_mlx_table(const std::string& path, std::string_view origin
   constexpr std::size_t max_bytes = std::size_t{16} << 20;
   const descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file) throw system_failure(errno, origin);
-  std::string text;
-  for (std::array<char, 4096> block{}; text.size() <= max_bytes;) {
-    const ssize_t count = ::read(file.get(), block.data(), block.size());
-    if (count == 0) return mlx_table_parser(text, origin).parse();
-    if (count < 0 && errno != EINTR) throw system_failure(errno, origin);
-    if (count > 0) text.append(block.data(), static_cast<std::size_t>(count));
-  }
+  const std::string text = read_to_end(file, max_bytes, origin);
+  if (text.size() <= max_bytes) return mlx_table_parser(text, origin).parse();
   throw error(errc::limit_exceeded, concat(origin, ": the file is larger than 16 MiB"));
 }
 
