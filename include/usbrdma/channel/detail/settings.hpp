@@ -2,9 +2,6 @@
 
 // Checks `channel_options`, and completes them from the environment.
 
-#include <unistd.h>
-
-#include <array>
 #include <chrono>
 #include <memory>
 #include <string>
@@ -22,7 +19,7 @@ inline constexpr std::chrono::milliseconds max_peer_timeout = std::chrono::hours
 /// Options that have been checked, and completed from the environment.
 struct channel_settings {
   explicit channel_settings(const channel_options& given)
-      : id(given.id.empty() ? default_id() : given.id),
+      : id(given.id.empty() ? own_process_name() : given.id),
         lanes(given.lanes.empty()
                   ? lane_filter(variable("USBRDMA_LANES").value_or(""), "USBRDMA_LANES")
                   : lane_filter(given.lanes, "channel_options::lanes")),
@@ -48,12 +45,6 @@ struct channel_settings {
   std::function<void(const lane_info&)> on_lane_event;
 
  private:
-  static std::string default_id() {
-    std::array<char, 128> host{};
-    check(::gethostname(host.data(), host.size() - 1), "gethostname");
-    return concat(host.data(), "/", ::getpid());
-  }
-
   static std::chrono::milliseconds peer_timeout_for(const channel_options& given) {
     const std::optional<std::string_view> text = variable("USBRDMA_PEER_TIMEOUT_MS");
     if (!given.peer_timeout && !text) return std::chrono::seconds(10);

@@ -3,7 +3,6 @@
 // Guessing which RDMA port of this machine reaches which of the peer's. Only hints: the handshake
 // proves a pairing.
 
-#include <bit>
 #include <optional>
 #include <span>
 #include <string>
@@ -83,11 +82,7 @@ inline bool on_link(const gid_offer& one, const gid_offer& other) noexcept {
   if (one.kind != other.kind) return false;
   if (one.kind == gid_kind::roce_v1)
     return true;  // RoCE v1 is not routed and has no subnets to compare.
-  int shared = 0;
-  for (std::size_t i = 0; i < one.value.size() && shared == static_cast<int>(8 * i); ++i) {
-    shared += std::countl_zero(static_cast<std::uint8_t>(one.value.at(i) ^ other.value.at(i)));
-  }
-  return shared >= std::max(one.prefix, other.prefix);
+  return subnet{one.value, std::max(one.prefix, other.prefix)}.contains(other.value);
 }
 
 /// Positions in the two sides' lists of GIDs.

@@ -51,12 +51,11 @@ inline void find_subnet(gid_entry& row, const std::vector<network_interface>& in
 }
 
 inline gid_kind gid_kind_of(const verbs::gid& value, std::uint32_t type) {
-  constexpr std::array<std::uint8_t, 12> ipv4_prefix{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
   if (type == IBV_GID_TYPE_IB) return gid_kind::infiniband;
   if (type == IBV_GID_TYPE_ROCE_V1) return gid_kind::roce_v1;
-  if (std::equal(ipv4_prefix.begin(), ipv4_prefix.end(), value.begin())) return gid_kind::ipv4;
-  const bool link_local = value[0] == 0xfe && (value[1] & 0xc0) == 0x80;
-  return link_local ? gid_kind::link_local : gid_kind::ipv6;
+  const socket_address address(value, 0);
+  if (address.is_v4()) return gid_kind::ipv4;
+  return address.is_link_local() ? gid_kind::link_local : gid_kind::ipv6;
 }
 
 inline std::string gid_text(const verbs::gid& value) {

@@ -2,9 +2,6 @@
 
 // Wireup: exchanges addresses, connects every pair of ranks that it can, and measures the links.
 
-#include <unistd.h>
-
-#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -19,9 +16,8 @@
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
 inline rank_location own_location() {
-  std::array<char, 128> host{};
-  check(::gethostname(host.data(), host.size() - 1), "gethostname");
-  return {host.data(), concat(host.data(), "/", ::getpid()), machine_identity(host.data())};
+  const std::string host = own_host_name();
+  return {host, own_process_name(), machine_identity(host)};
 }
 
 class wireup : immovable {

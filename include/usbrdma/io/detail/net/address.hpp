@@ -6,6 +6,7 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -104,6 +105,15 @@ class socket_address {
   std::uint16_t port_ = 0;
   std::uint32_t scope_ = 0;
 };
+
+inline std::string own_host_name() {
+  std::array<char, 128> name{};
+  check(::gethostname(name.data(), name.size() - 1), "gethostname");
+  return name.data();
+}
+
+/// "HOSTNAME/PID", by which errors name this process.
+inline std::string own_process_name() { return concat(own_host_name(), "/", ::getpid()); }
 
 struct host_and_port {
   std::string host;
