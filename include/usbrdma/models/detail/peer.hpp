@@ -112,14 +112,6 @@ class peer {
         co_await attempt(with_timeout(send_message(fields), std::chrono::seconds(5))));
   }
 
-  /// Waits for the peer to report a failure, skipping up to two messages that were sent before it.
-  task<> await_failure() {
-    for (int messages = 0; messages < 3 && !reported_; ++messages) {
-      const result<> received = co_await attempt(receive_message(message_kind::failure));
-      if (received.code() != errc::protocol_error) break;
-    }
-  }
-
   /// Receives the bytes that follow a hash.
   task<> receive(chunk extent, bytes into) {
     const std::size_t size = co_await wire_->recv(into.first(extent.size), tag_of(extent));

@@ -36,7 +36,7 @@ class store_client : immovable {
   task<> with_store_error(task<> work) {
     const result<> outcome = co_await attempt(std::move(work));
     if (outcome.code() == errc::closed) {
-      co_await store_.await_failure();
+      static_cast<void>(co_await attempt(store_.receive_message(message_kind::failure)));
       if (store_.reported()) throw error(*store_.reported());
     }
     outcome.value();
