@@ -75,7 +75,7 @@ class group {
   template <detail::reducible_buffer R>
   task<> all_reduce(R&& data, reduce operation) {
     const std::span elements = detail::span_of(data);
-    return perform(call_of(detail::collective::all_reduce, elements, elements, operation));
+    return perform(detail::call::of(detail::collective::all_reduce, elements, elements, operation));
   }
 
   /// Reduces `in`, which has one block for each rank, and puts this rank's block in `out`. `out`
@@ -83,23 +83,23 @@ class group {
   template <class In, detail::reducible_buffer Out>
     requires detail::input_for<In, Out>
   task<> reduce_scatter(In&& in, Out&& out, reduce operation) {
-    return perform(call_of(detail::collective::reduce_scatter, detail::span_of(in),
-                           detail::span_of(out), operation));
+    return perform(detail::call::of(detail::collective::reduce_scatter, detail::span_of(in),
+                                    detail::span_of(out), operation));
   }
 
   /// Fills `out` with the `in` of every rank, in order. `in` may be this rank's block of `out`.
   template <class In, detail::writable_buffer Out>
     requires detail::input_for<In, Out>
   task<> all_gather(In&& in, Out&& out) {
-    return perform(
-        call_of(detail::collective::all_gather, detail::span_of(in), detail::span_of(out)));
+    return perform(detail::call::of(detail::collective::all_gather, detail::span_of(in),
+                                    detail::span_of(out)));
   }
 
   /// Copies the `data` of `root` into that of every other rank.
   template <detail::writable_buffer R>
   task<> broadcast(R&& data, int root) {
     const std::span elements = detail::span_of(data);
-    detail::call request = call_of(detail::collective::broadcast, elements, elements);
+    detail::call request = detail::call::of(detail::collective::broadcast, elements, elements);
     request.what.root = root;
     return perform(request);
   }
@@ -108,8 +108,8 @@ class group {
   template <class In, detail::writable_buffer Out>
     requires detail::input_for<In, Out>
   task<> all_to_all(In&& in, Out&& out) {
-    return perform(
-        call_of(detail::collective::all_to_all, detail::span_of(in), detail::span_of(out)));
+    return perform(detail::call::of(detail::collective::all_to_all, detail::span_of(in),
+                                    detail::span_of(out)));
   }
 
   /// A collective that gives each rank a group of those that chose the same `color`, in their
@@ -145,12 +145,6 @@ class group {
   }
 
   USBRDMA_DECL detail::communicator& comm() const noexcept;
-
-  template <class T, class... Operation>
-  static detail::call call_of(detail::collective kind, std::type_identity_t<std::span<const T>> in,
-                              std::span<T> out, Operation... operation) noexcept {
-    return detail::call::of(kind, in, out, operation...);
-  }
 
   USBRDMA_DECL task<> perform(const detail::call& request);
   USBRDMA_DECL static task<group> split(shared_state parent,

@@ -189,10 +189,6 @@ class detail::topology_access {
     return map.parents(root, turn);
   }
 
-  static std::string title(const topology& map, int rank) {
-    return rank_title(rank, map.name(rank));
-  }
-
   /// The topology of `members` alone, which are numbered anew.
   static topology part(const topology& map, const per_rank<int>& members) {
     per_rank<rank_location> locations;
@@ -214,8 +210,9 @@ class detail::topology_access {
       if (towards_first[rank] == no_rank) apart.push_back(rank);
     }
     if (apart.empty()) return;
-    throw error(errc::no_lane, concat(step, ": no link leads from ", title(map, 0), " to ",
-                                      list_ranks(apart), ": ", map.link(0, apart[0]).problem));
+    throw error(errc::no_lane,
+                concat(step, ": no link leads from ", rank_title(0, map.name(0)), " to ",
+                       list_ranks(apart), ": ", map.link(0, apart[0]).problem));
   }
 };
 

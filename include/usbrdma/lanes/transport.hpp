@@ -66,8 +66,6 @@ struct port_fault {
 };
 
 struct survey_result {
-  bool operator==(const survey_result&) const = default;
-
   std::vector<endpoint> endpoints;
   std::vector<port_fault> faults{};
 };

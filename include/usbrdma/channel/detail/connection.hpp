@@ -54,7 +54,6 @@ class connection final : public std::enable_shared_from_this<connection>, engine
   const session_token& token() const noexcept { return token_; }
   const std::string& peer_id() const noexcept { return peer_id_; }
   const std::string& peer_name() const noexcept { return peer_name_; }
-  bool peer_has_left() const noexcept { return driver_.protocol().peer_has_left(); }
   bool has_ended() const noexcept { return driver_.protocol().status() == engine::state::ended; }
 
   /// Notified when a lane or a heartbeat connection comes or goes, a note arrives, or the channel

@@ -143,7 +143,7 @@ class heartbeat_connection final : heartbeat_thread::target, readiness_listener 
     if (!is_alive()) return;
     // Unread bytes would turn the close into a reset.
     static_cast<void>(read_some());
-    close();
+    thread_->remove(*this);
   }
 
   bool is_alive() const noexcept { return static_cast<bool>(owned_); }
@@ -153,12 +153,6 @@ class heartbeat_connection final : heartbeat_thread::target, readiness_listener 
   ssize_t read_some() noexcept {
     std::array<char, 4096> ignored;  // NOLINT(*-member-init)
     return ::recv(socket, ignored.data(), ignored.size(), 0);
-  }
-
-  void close() noexcept {
-    thread_->remove(*this);
-    watch_.reset();
-    owned_ = {};
   }
 
   void on_ready(direction /*way*/) noexcept override {

@@ -9,7 +9,7 @@ namespace usbrdma::inline USBRDMA_ABI {
 task<> channel::close() { return close_or_reset(state().shared_from_this()); }
 void channel::reset() noexcept { state().reset(); }
 const std::string& channel::peer_id() const noexcept { return state().peer_id(); }
-bool channel::peer_has_left() const noexcept { return state().peer_has_left(); }
+bool channel::peer_has_left() const noexcept { return state().protocol().peer_has_left(); }
 
 std::vector<lane_info> channel::lanes() const {
   return state().lanes().describe(state().protocol().sessions());

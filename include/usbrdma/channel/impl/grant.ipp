@@ -23,22 +23,9 @@ class grant_state final : block_user {
 
   std::uint64_t id() const noexcept { return id_; }
 
-  static task<> revoke(std::shared_ptr<grant_state> self) {
-    const std::shared_ptr<connection> channel = self ? self->channel_.lock() : nullptr;
-    if (!channel) co_return;
-    const channel_request step{channel.get(),
-                               {.what = request_params::kind::revoke,
-                                .type = {},
-                                .buffer = {},
-                                .key = {},
-                                .grant = self->id_}};
-    const result<> outcome = co_await attempt(operation<channel_awaiter>(step));
-    // The revoke fails only if the task was cancelled beforehand. The grant must end even then.
-    if (outcome) self->channel_.reset();
-    self->evict();
-  }
-
  private:
+  friend task<> revoke(std::shared_ptr<grant_state> exposed);
+
   void evict() noexcept override {
     if (linked()) block_->users.erase(*this);
     if (const std::shared_ptr<connection> channel = std::exchange(channel_, {}).lock())
@@ -55,7 +42,15 @@ class grant_state final : block_user {
 std::uint64_t id_of(const grant_state& exposed) noexcept { return exposed.id(); }
 
 task<> revoke(std::shared_ptr<grant_state> exposed) {
-  return grant_state::revoke(std::move(exposed));
+  const std::shared_ptr<connection> channel = exposed ? exposed->channel_.lock() : nullptr;
+  if (!channel) co_return;
+  channel_request step{channel.get(), {}};
+  step.params.what = request_params::kind::revoke;
+  step.params.grant = exposed->id_;
+  const result<> outcome = co_await attempt(operation<channel_awaiter>(step));
+  // The revoke fails only if the task was cancelled beforehand. The grant must end even then.
+  if (outcome) exposed->channel_.reset();
+  exposed->evict();
 }
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

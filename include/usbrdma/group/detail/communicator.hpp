@@ -100,7 +100,7 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
   const topology& map() const noexcept { return map_; }
   channel_table& peers() noexcept { return peers_; }
   const shared_channels& channels() const noexcept { return channels_; }
-  std::string title(int rank) const { return topology_access::title(map_, rank); }
+  std::string title(int rank) const { return rank_title(rank, map_.name(rank)); }
 
   /// Notified when a collective completes, and when the group stops working.
   signal& changed() noexcept { return changed_; }

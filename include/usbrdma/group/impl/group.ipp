@@ -76,7 +76,7 @@ task<group> group::split(shared_state parent, std::shared_ptr<detail::split_cont
   const choice own{color, shared->propose_number()};
   detail::per_rank<choice> choices(old.size());
   const detail::call request =
-      call_of(detail::collective::split, std::span(&own, 1), std::span<choice>(choices));
+      detail::call::of(detail::collective::split, std::span(&own, 1), std::span<choice>(choices));
   co_await detail::collectives::perform(parent, request);
   if (old.left()) throw detail::cancellation("split");
   // If the group failed at the last moment, the neighbours were told that the split did not end.
@@ -124,8 +124,6 @@ task<> group::end(channel& peer, bool joined) {
 
 context& detail::context_of(const group& ranks) noexcept { return *ranks.split_context_->owner; }
 
-detail::communicator& detail::communicator_of(const group& ranks) noexcept {
-  return ranks.comm();
-}
+detail::communicator& detail::communicator_of(const group& ranks) noexcept { return ranks.comm(); }
 
 }  // namespace usbrdma::inline USBRDMA_ABI

@@ -191,7 +191,7 @@ class bootstrap : immovable {
       channel link = co_await connect_to_rank(*owner_, coordinator_, options_, "");
       parent_name_ = link.peer_id();
       last_problem_ = concat(parent_name_, " went away");
-      parent_ = &add_connection(std::move(link));
+      parent_ = &connections_.emplace_back(std::move(link));
     } catch (const error& failure) {
       // TCP is allowed, so `no_lane` only means that the listener closed during the handshake.
       const bool permanent = is_refusal(failure) && failure.code() != errc::no_lane;
@@ -230,7 +230,7 @@ class bootstrap : immovable {
       for (;;) {
         channel link = co_await listening->accept();
         if (listening != listener_ || connections_.size() >= max_connections) continue;
-        tasks_->start(serve(add_connection(std::move(link))), nullptr);
+        tasks_->start(serve(connections_.emplace_back(std::move(link))), nullptr);
       }
     } catch (const error& failure) {
       if (listening == listener_ && !tasks_->stop().cancelled()) {
@@ -238,10 +238,6 @@ class bootstrap : immovable {
                       failure);
       }
     }
-  }
-
-  bootstrap_connection& add_connection(channel link) {
-    return connections_.emplace_back(std::move(link));
   }
 
   task<> serve(bootstrap_connection& connection) {

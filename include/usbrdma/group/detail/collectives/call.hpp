@@ -108,14 +108,15 @@ inline void copy_whole(bytes to, const_bytes from) noexcept {
 
 struct call {
   template <class T>
-  static call of(collective kind, std::span<const T> in, std::span<T> out) noexcept {
+  static call of(collective kind, std::type_identity_t<std::span<const T>> in,
+                 std::span<T> out) noexcept {
     return {{.kind = kind, .type = code_of<T>.bits(), .count = in.size()},
             std::as_bytes(in),
             std::as_writable_bytes(out)};
   }
 
   template <reducible T>
-  static call of(collective kind, std::span<const T> in, std::span<T> out,
+  static call of(collective kind, std::type_identity_t<std::span<const T>> in, std::span<T> out,
                  reduce operation) noexcept {
     call made = of(kind, in, out);
     made.what.operation = operation;

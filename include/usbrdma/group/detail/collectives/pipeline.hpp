@@ -66,17 +66,12 @@ class pipeline {
   };
 
   /// The chunks of `in` and `out` that start at `first`, and then at every `window`th chunk.
-  struct worker {
+  struct worker : flow {
     template <class Byte>
     std::span<Byte> chunk_of(std::span<Byte> memory, std::size_t offset) const noexcept {
-      return memory.subspan(offset, std::min(chunk, length - offset));
+      return memory.subspan(offset, std::min(chunk, in.size() - offset));
     }
 
-    const tree_view* tree;
-    const_bytes in;
-    bytes out;
-    std::size_t length;
-    std::size_t chunk;
     std::size_t first;
     bytes scratch;
     tag label;
@@ -161,10 +156,8 @@ class pipeline {
     for (std::size_t turn = 0; turn < window && turn * whole.chunk < length; ++turn) {
       const std::size_t room = whole.cells * whole.chunk;
       ensure(room <= free_.size(), "the scratch memory suffices for every worker");
-      const worker each{whole.tree,        whole.in,
-                        whole.out,         length,
-                        whole.chunk,       turn * whole.chunk,
-                        free_.first(room), tag_for(traffic::chunk, (whole.number * window) + turn)};
+      const tag label = tag_for(traffic::chunk, (whole.number * window) + turn);
+      const worker each{whole, turn * whole.chunk, free_.first(room), label};
       free_ = free_.subspan(room);
       workers.start(loop(each), nullptr);
     }
@@ -175,7 +168,7 @@ class pipeline {
   task<> reduce_along(worker self, const call& request) {
     const tree_view& tree = *self.tree;
     const int parent = tree.toward[tree.owner];
-    for (std::size_t at = self.first; at < self.length; at += window * self.chunk) {
+    for (std::size_t at = self.first; at < self.in.size(); at += window * self.chunk) {
       const_bytes so_far = self.chunk_of(self.in, at);
       const std::size_t length = so_far.size();
       if (!self.scratch.empty()) {
@@ -199,7 +192,7 @@ class pipeline {
 
   task<> spread_along(worker self, int source) {
     const int from = self.tree->toward[source];
-    for (std::size_t at = self.first; at < self.length; at += window * self.chunk) {
+    for (std::size_t at = self.first; at < self.in.size(); at += window * self.chunk) {
       if (from != no_rank) co_await group_->recv(from, self.chunk_of(self.out, at), self.label);
       co_await send_to_others(self, from, self.chunk_of(self.in, at));
     }
@@ -208,7 +201,7 @@ class pipeline {
   task<> deliver_along(worker self, int source) {
     const int from = self.tree->toward[source];
     const int to = self.tree->toward[self.tree->owner];
-    for (std::size_t at = self.first; at < self.length; at += window * self.chunk) {
+    for (std::size_t at = self.first; at < self.in.size(); at += window * self.chunk) {
       const_bytes data = self.chunk_of(self.in, at);
       if (from != no_rank) {
         const bytes cell =

@@ -17,8 +17,6 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 
 /// An address of an interface, with the length of its subnet's prefix in the mapped form.
 struct subnet {
-  bool operator==(const subnet&) const = default;
-
   socket_address address() const { return {host, 0}; }
 
   bool contains(const socket_address::octets& other) const noexcept {
