@@ -1,6 +1,10 @@
 #include <cmath>
 #include <numeric>
 
+#include <usbrdma/group/detail/collectives/pipeline.hpp>
+#include <usbrdma/group/detail/collectives/shm_all_reduce.hpp>
+#include <usbrdma/group/detail/collectives/signature_exchange.hpp>
+
 #include "channel/allocations.hpp"
 #include "group/ranks.hpp"
 

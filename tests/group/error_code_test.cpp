@@ -1,3 +1,5 @@
+#include <usbrdma/group/detail/bootstrap/message.hpp>
+#include <usbrdma/group/detail/communicator.hpp>
 #include <usbrdma/io/socket.hpp>
 
 #include "group/ranks.hpp"

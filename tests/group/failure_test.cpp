@@ -1,6 +1,8 @@
 #include <ctime>
 #include <thread>
 
+#include <usbrdma/group/detail/bootstrap/wireup.hpp>
+
 #include "group/ranks.hpp"
 
 namespace {

@@ -4,6 +4,7 @@
 #include <fstream>
 #include <vector>
 
+#include <usbrdma/group/detail/heap/link.hpp>
 #include <usbrdma/group/heap.hpp>
 
 #include "group/cabled_hosts.hpp"

@@ -1,3 +1,4 @@
+#include <usbrdma/group/detail/bootstrap/wireup.hpp>
 #include <usbrdma/io/socket.hpp>
 
 #include "group/ranks.hpp"

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <usbrdma/group/join.hpp>
+#include <usbrdma/protocol/wire.hpp>
 
 #include "support/process.hpp"
 #include "support/test.hpp"

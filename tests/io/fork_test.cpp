@@ -1,6 +1,7 @@
 #include <sys/stat.h>
 
 #include <usbrdma/core/when.hpp>
+#include <usbrdma/io/detail/net/tcp.hpp>
 #include <usbrdma/io/socket.hpp>
 
 #include "support/process.hpp"
