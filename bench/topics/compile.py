@@ -4,12 +4,12 @@ import subprocess
 
 from harness import ROOT, Failed, Measure, Row, Target, Trial
 
-COMPILE = ["g++", "-std=c++20", "-O2", "-c", "-o", "/dev/null", "-I", ROOT / "include"]
+COMPILE = ["g++", "-std=c++20", "-O2", "-c", "-o", "/dev/null", "-I", str(ROOT / "include")]
 
 
 def compiling(source: str, *flags: str) -> Measure:
     def measure(trial: Trial) -> dict[str, float]:
-        timed = [trial.need("time"), "--format", "%U %S %M", *COMPILE, *flags, ROOT / source]
+        timed = [trial.need("time"), "--format", "%U %S %M", *COMPILE, *flags, str(ROOT / source)]
         done = subprocess.run(timed, capture_output=True, text=True, check=False)
         if done.returncode != 0:
             raise Failed(f"cannot compile {source}:\n{done.stderr[-4000:]}")

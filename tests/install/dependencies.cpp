@@ -1,5 +1,5 @@
-// Needs all that a header-only way in gives: the headers, C++20 and both libraries. It leaves out the
-// channel, which the plain #include compiles, and so takes a second.
+// Needs all that a header-only way in gives: the headers, C++20 and both libraries. It leaves out
+// the channel, which the plain #include compiles, and so takes a second.
 
 #include <infiniband/verbs.h>
 #include <liburing.h>
