@@ -7,6 +7,9 @@
 #include <utility>
 #include <vector>
 
+// Asio 1.22 does not detect the coroutines of a recent Clang.
+#define ASIO_HAS_CO_AWAIT 1
+#define ASIO_HAS_STD_COROUTINE 1
 #include <asio.hpp>
 
 using asio::use_awaitable;
