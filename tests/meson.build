@@ -66,6 +66,8 @@ test('runtime on epoll', runtime, env: {'USBRDMA_BACKEND': 'epoll'})
 threads = executable(
   'threads',
   'core/mpmc_queue_test.cpp',
+  'io/handle_test.cpp',
+  'io/other_loops_test.cpp',
   'io/post_test.cpp',
   'io/task_queue_race_test.cpp',
   'io/task_queue_test.cpp',

@@ -10,6 +10,7 @@
 #include <usbrdma/core/mpmc_queue.hpp>
 #include <usbrdma/core/result.hpp>
 #include <usbrdma/core/scope.hpp>
+#include <usbrdma/core/shield.hpp>
 #include <usbrdma/core/stop.hpp>
 #include <usbrdma/core/task.hpp>
 #include <usbrdma/core/when.hpp>
@@ -18,7 +19,9 @@
 #include <usbrdma/io/addresses.hpp>
 #include <usbrdma/io/context.hpp>
 #include <usbrdma/io/file.hpp>
+#include <usbrdma/io/oneshot.hpp>
 #include <usbrdma/io/socket.hpp>
+#include <usbrdma/io/task_handle.hpp>
 #include <usbrdma/io/task_queue.hpp>
 #include <usbrdma/io/thread_pool.hpp>
 #include <usbrdma/io/timeout.hpp>

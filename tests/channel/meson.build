@@ -8,6 +8,7 @@ channel_tests = executable(
   'fork_test.cpp',
   'peer_test.cpp',
   'reset_test.cpp',
+  'shared_test.cpp',
   'slow_resolver_test.cpp',
   '../lanes/tcp/conformance_test.cpp',
   dependencies: [test_support, dependency('dl')],

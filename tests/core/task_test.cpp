@@ -4,8 +4,8 @@
 #include <thread>
 #include <vector>
 
-#include <usbrdma/core/detail/shield.hpp>
 #include <usbrdma/core/scope.hpp>
+#include <usbrdma/core/shield.hpp>
 #include <usbrdma/core/when.hpp>
 
 #include "support/process.hpp"
@@ -179,9 +179,8 @@ ASYNC_TEST("a timeout names the step, and a result that did arrive beats it") {
 ASYNC_TEST("shielded work runs in a stopped task, which stays stopped") {
   const auto clean_up = [&]() -> ur::task<int> {
     co_await test::fails(ctx.sleep(1h), ur::errc::cancelled);
-    const int value = co_await ur::detail::shield(after(ctx, 1ms, 8));
-    co_await test::fails(ur::detail::shield(ur::with_timeout(ctx.sleep(1h), 1ms)),
-                         ur::errc::timed_out);
+    const int value = co_await ur::shield(after(ctx, 1ms, 8));
+    co_await test::fails(ur::shield(ur::with_timeout(ctx.sleep(1h), 1ms)), ur::errc::timed_out);
     co_await test::fails(ctx.sleep(1h), ur::errc::cancelled);
     co_return value;
   };

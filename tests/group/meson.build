@@ -15,6 +15,7 @@ group_sources = [
   'failure_test.cpp',
   'close_test.cpp',
   'error_code_test.cpp',
+  'shared_test.cpp',
   'cables_test.cpp',
   'verbs_test.cpp',
   'heap_test.cpp',

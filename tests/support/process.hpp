@@ -81,6 +81,9 @@ class line_pipe {
     ur::detail::check(::write(out_.get(), line.data(), line.size()), "write");
   }
 
+  /// Sends this process's standard error here.
+  void take_errors() const { ur::detail::check(::dup2(out_.get(), STDERR_FILENO), "dup2"); }
+
   /// Blocks, for at most a minute.
   std::string get() const {
     std::string line;
@@ -99,6 +102,21 @@ class line_pipe {
   ur::detail::descriptor in_;
   ur::detail::descriptor out_;
 };
+
+/// Whether `body`, in a child process, aborts after printing a line that holds `words`.
+template <class Body>
+bool aborts_with(std::string_view words, Body body) {
+  const line_pipe errors;
+  child_process child([&] {
+    errors.take_errors();
+    body();
+    errors.put("it did not abort");
+  });
+  const std::string line = errors.get();
+  INFO(line);
+  CHECK(line.find(words) != std::string::npos);
+  return child.wait() == 128 + SIGABRT;
+}
 
 inline std::ptrdiff_t open_descriptors() {
   return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});

@@ -12,6 +12,7 @@
 #include <usbrdma/io/detail/loop/event_loop.hpp>
 #include <usbrdma/io/detail/loop/posted_call.hpp>
 #include <usbrdma/io/detail/loop/sleep.hpp>
+#include <usbrdma/io/task_handle.hpp>
 #include <usbrdma/memory/numa.hpp>
 #include <usbrdma/memory/region.hpp>
 
@@ -31,14 +32,20 @@ struct context_options {
   io_backend backend = io_backend::automatic;
   /// The size of the io_uring submission queue. It limits batching, and nothing else.
   unsigned ring_entries = 256;
-  /// The NUMA node on which regions are allocated, and to which the thread is bound while it is in
-  /// `run`. If unset, both are left to the kernel and to `numactl`: a page is then allocated on the
-  /// node of the thread that first touches it.
+  /// The NUMA node on which regions are allocated, and to which the standby thread, and a thread
+  /// while it is in `run`, are bound. If unset, both are left to the kernel and to `numactl`: a
+  /// page is then allocated on the node of the thread that first touches it.
   std::optional<numa_node> node;
+  /// Lets any thread use the context and what is made from it, and keeps transfers going while none
+  /// does, on a standby thread. Tasks still run one at a time, on whichever thread runs the loop.
+  ///
+  /// A shared context uses epoll: io_uring finishes a request on the thread that submitted it,
+  /// which may be computing.
+  bool shared = false;
 };
 
-/// An event loop. One thread at a time uses it and everything made from it, and it must outlive its
-/// channels, listeners, sockets and files.
+/// An event loop. Unless it is `shared`, one thread at a time uses it and everything made from it.
+/// It must outlive its channels, listeners, sockets, files and handles.
 class context : detail::immovable {
  public:
   context() : context(context_options()) {}
@@ -60,10 +67,30 @@ class context : detail::immovable {
     return run(with_stop_token(std::move(work), std::move(token)));
   }
 
-  /// Has `function` called on this context's thread. It is the one member that any thread may use.
+  /// Runs a task or an operation until it first suspends, and returns a handle to it. It goes on
+  /// whenever the loop runs, which on a shared context is always.
+  template <detail::awaitable A>
+  task_handle<detail::await_result<A>> start(A work) {
+    return {state_, std::move(work)};
+  }
+
+  /// Makes one pass of the loop, which does not block, and says whether there was any work. Inside
+  /// a task it throws `errc::invalid_argument`.
+  USBRDMA_DECL bool poll();
+
+  /// For a plain context inside another event loop: call `poll`, then this, then wait until
+  /// `native_handle` is readable or the returned time has come, and repeat. The time is at most an
+  /// hour away, and has passed if there is work already. Calls that this thread makes during the
+  /// wait, such as `start`, end it.
+  USBRDMA_DECL std::chrono::steady_clock::time_point prepare_wait();
+
+  /// The descriptor for `prepare_wait`. It stays the context's: only wait on it.
+  int native_handle() const noexcept { return state_.kernel().native_handle(); }
+
+  /// Has `function` called by the thread that runs the loop. Any thread may use this.
   ///
-  /// Calls are made in the order posted, inside `run` or at the latest by the destructor. There is
-  /// no backpressure: for a stream of work use a `task_queue`. An exception is logged.
+  /// Calls are made in the order posted, when the loop runs or at the latest by the destructor.
+  /// There is no backpressure: for a stream of work use a `task_queue`. An exception is logged.
   template <std::invocable Function>
   void post(Function function) {
     state_.post(*new detail::posted_call<Function>(std::move(function)));
@@ -74,6 +101,13 @@ class context : detail::immovable {
   auto sleep(std::chrono::duration<Rep, Period> time) {
     return detail::sleep(detail::saturate(time));
   }
+
+  /// Waits until reading from `descriptor` would not block, as also at its end or after an error.
+  /// It may be any open descriptor, and stays the caller's. Several tasks may wait for one.
+  USBRDMA_DECL task<> readable(int descriptor);
+
+  /// The same for writing.
+  USBRDMA_DECL task<> writable(int descriptor);
 
   /// A region of `count` elements whose bytes are zero. It starts on a page boundary, and lies on
   /// huge pages where they can be had.
@@ -121,6 +155,7 @@ class context : detail::immovable {
 
   using block = std::unique_ptr<detail::memory_block>;
 
+  USBRDMA_DECL void require_outside(const char* function) const;
   USBRDMA_DECL void run_to_end(task<> work);
   USBRDMA_DECL block allocate_block(std::size_t count, std::size_t element_size, bool writable,
                                     const std::optional<detail::numa_place>& place);

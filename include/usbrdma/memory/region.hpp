@@ -38,7 +38,7 @@ inline cpu_access sync_for_cpu(memory_registry& registry, const_bytes memory, bo
 /// once, on first use.
 ///
 /// Destroying it fences its grants: afterwards no peer can touch the memory. While it has grants it
-/// belongs to its context's thread.
+/// belongs to its context's thread, unless the context is shared.
 template <detail::element T>
 class [[nodiscard]] region {
  public:

@@ -16,9 +16,9 @@ namespace detail {
 /// The registration behind a `verbs::window`, which ends no later than its region.
 class open_window final : public block_user {
  public:
-  open_window(memory_block& block, std::unique_ptr<registration> keys)
-      : block_(&block), keys_(std::move(keys)) {
-    block.users.push_back(*this);
+  open_window(memory_block& block, std::unique_ptr<registration> keys, shared_loop_lock lock)
+      : block_(&block), keys_(std::move(keys)), lock_(std::move(lock)) {
+    block.add_user(*this, lock_);
   }
 
   ~open_window() { evict(); }
@@ -26,13 +26,15 @@ class open_window final : public block_user {
   std::uint32_t remote_key() const noexcept { return keys_->remote_key; }
 
   void evict() noexcept override {
-    if (linked()) block_->users.erase(*this);
+    const loop_guard guard(lock_);
+    if (linked()) block_->remove_user(*this);
     keys_.reset();
   }
 
  private:
   memory_block* block_;
   std::unique_ptr<registration> keys_;
+  shared_loop_lock lock_;
 };
 
 class verbs_domain;

@@ -1,9 +1,11 @@
-// Model-checks the queue headers with Relacy. It is a program of its own, without doctest, because
-// Relacy replaces the global allocator and runs threads as fibers, which sanitizers do not follow.
+// Model-checks the queues, and the hand-over of a shared loop, with Relacy. It is a program of its
+// own, without doctest, because Relacy replaces the global allocator and runs threads as fibers,
+// which sanitizers do not follow.
 //
 // usage: relacy [EFFORT]     An EFFORT above 1 multiplies the random schedules and searches
 // further.
 
+#include "handover_cases.hpp"
 #include "ring_cases.hpp"
 #include "waiting_cases.hpp"
 
@@ -78,6 +80,12 @@ int main(int argc, char** argv) {
   prove<close_races>("a close loses nothing and wakes everyone");
   prove<cancel_races_with_pop>("a cancelled pop loses nothing");
   prove<cancel_races_with_push>("a cancelled push doubles nothing");
+  prove<two_waiters>("two threads that wait on one loop both get their results",
+                     effort > 1 ? 1 : 0);
+  prove<computing_caller<1>>("the standby thread ends a task that nobody waits for", 2);
+  prove<computing_caller<2>>("the standby thread takes the loop back after a waiter",
+                             effort > 1 ? 1 : 0);
+  prove<cancelled_waiters>("a cancellation wakes every waiter");
 
   std::puts("These must fail:");
   refute<transfer<1, 1, 1, 3>>("a slot is finished without release", flaw::relaxed_stores);
@@ -86,6 +94,9 @@ int main(int argc, char** argv) {
   refute<transfer<2, 2, 1, 2>>("a claim is not atomic", flaw::split_updates);
   refute<never_falsely_empty>("an unfinished slot counts as empty", flaw::busy_is_empty);
   refute<sleep_and_wake<1, 1, false>>("flag and slot have no total order", flaw::no_total_order);
+  refute<two_waiters>("the sleeper is not interrupted", flaw::no_interrupt);
+  refute<two_waiters>("a parked waiter is not woken", flaw::no_unparking);
+  refute<computing_caller<1>>("the standby thread has no alarm", flaw::no_alarm);
 
   std::printf("%d unexpected outcomes\n", failures);
   return failures == 0 ? 0 : 1;

@@ -8,8 +8,8 @@ if get_option('b_sanitize') == 'none'
       dependencies: usbrdma_dep,
       override_options: ['optimization=g'],
     )
-    test('queues under Relacy', relacy, suite: 'loopless')
+    test('queues and hand-over under Relacy', relacy, suite: 'loopless')
   else
-    test('queues under Relacy', find_program('echo'), args: 'SKIPPED: Relacy is not installed')
+    test('queues and hand-over under Relacy', find_program('echo'), args: 'SKIPPED: Relacy is not installed')
   endif
 endif

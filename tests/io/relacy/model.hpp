@@ -1,6 +1,6 @@
 #pragma once
 
-// Puts Relacy's primitives under the shipped queue headers, which are included unchanged and
+// Puts Relacy's primitives under the shipped headers, which are included unchanged and
 // first, because Relacy redefines `new`, `delete` and the memory orders.
 
 #include <array>
@@ -10,6 +10,7 @@
 #include <string>
 
 #include <usbrdma/core/mpmc_queue.hpp>
+#include <usbrdma/io/detail/loop/handover.hpp>
 #include <usbrdma/io/detail/wait_queue.hpp>
 
 #include <relacy/relacy.hpp>
@@ -25,7 +26,7 @@
 
 namespace model {
 
-/// A defect planted beneath the queues, to show that the checks would find it.
+/// A defect planted beneath the code under test, to show that the checks would find it.
 enum class flaw : std::uint8_t {
   none,
   relaxed_stores,   ///< Finishing a slot releases nothing.
@@ -34,6 +35,9 @@ enum class flaw : std::uint8_t {
   split_updates,    ///< A compare-and-swap is a load, then a store.
   no_total_order,   ///< Sequential consistency is only acquire and release.
   busy_is_empty,    ///< The common algorithm: an unfinished slot is reported as an empty queue.
+  no_interrupt,     ///< A thread that sleeps on a loop's descriptor cannot be woken by another.
+  no_unparking,     ///< Nor can a parked waiter.
+  no_alarm,         ///< The standby thread's timer never rings.
 };
 
 inline flaw planted = flaw::none;
@@ -90,11 +94,14 @@ struct sync {
   class mutex {
    public:
     void lock() { mutex_.lock(RL_INFO); }
+    bool try_lock() { return mutex_.try_lock(RL_INFO); }
     void unlock() { mutex_.unlock(RL_INFO); }
 
    private:
     rl::mutex mutex_;
   };
+
+  static constexpr unsigned rounds_before_blocking = 1;
 
   static void back_off(unsigned /*round*/) { rl::yield(1, RL_INFO); }
 };

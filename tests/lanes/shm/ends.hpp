@@ -100,7 +100,7 @@ class end final : public detail::lane_sink {
       bool rang = false;
     } limit;
     loop_->timers().set(limit, detail::clock::now() + 60s);
-    loop_->run([] {}, [&] { return limit.rang || done(); });
+    loop_->run([&] { return limit.rang || done(); });
     loop_->timers().clear(limit);
     CHECK_FALSE(limit.rang);
   }

@@ -14,11 +14,12 @@
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
 /// Returns a pointer to `object` with a separate reference count. When its last copy goes, `finish`
-/// runs, although background tasks may keep the object itself a little longer.
+/// runs under the loop's lock, although background tasks may keep the object a little longer.
 template <class T, class Finish>
 std::shared_ptr<T> share_until(std::shared_ptr<T> object, Finish finish) {
   T* pointer = object.get();
   return {pointer, [kept = std::move(object), finish](T* last) mutable {
+            const loop_guard guard(last->loop().lock());
             finish(*last);
             kept.reset();
           }};

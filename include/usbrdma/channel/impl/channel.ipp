@@ -7,11 +7,20 @@
 namespace usbrdma::inline USBRDMA_ABI {
 
 task<> channel::close() { return close_or_reset(state().shared_from_this()); }
-void channel::reset() noexcept { state().reset(); }
 const std::string& channel::peer_id() const noexcept { return state().peer_id(); }
-bool channel::peer_has_left() const noexcept { return state().protocol().peer_has_left(); }
+
+void channel::reset() noexcept {
+  const detail::loop_guard guard(state().loop().lock());
+  state().reset();
+}
+
+bool channel::peer_has_left() const noexcept {
+  const detail::loop_guard guard(state().loop().lock());
+  return state().protocol().peer_has_left();
+}
 
 std::vector<lane_info> channel::lanes() const {
+  const detail::loop_guard guard(state().loop().lock());
   return state().lanes().describe(state().protocol().sessions());
 }
 
@@ -28,7 +37,9 @@ std::shared_ptr<detail::grant_state> channel::expose_bytes(detail::memory_block*
   if (is_const && detail::allows(rights, access::write)) {
     throw error(errc::invalid_argument, "expose: const memory can only have access::read");
   }
-  return std::make_shared<detail::grant_state>(state(), block, detail::unconst(memory), rights);
+  const detail::loop_guard guard(state().loop().lock());
+  return detail::make_guarded<detail::grant_state>(state().loop().lock(), state(), block,
+                                                   detail::unconst(memory), rights);
 }
 
 task<> channel::close_or_reset(std::shared_ptr<detail::connection> closing) {

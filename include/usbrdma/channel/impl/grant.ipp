@@ -16,7 +16,7 @@ class grant_state final : block_user {
         block_(block),
         access_(sync_for_cpu(*channel.loop().memory(), memory, allows(rights, access::write))),
         id_(channel.protocol().expose(memory, rights)) {
-    if (block != nullptr) block->users.push_back(*this);
+    if (block != nullptr) block->add_user(*this, channel.loop().lock());
   }
 
   ~grant_state() { evict(); }
@@ -27,7 +27,7 @@ class grant_state final : block_user {
   friend task<> revoke(std::shared_ptr<grant_state> exposed);
 
   void evict() noexcept override {
-    if (linked()) block_->users.erase(*this);
+    if (linked()) block_->remove_user(*this);
     if (const std::shared_ptr<connection> channel = std::exchange(channel_, {}).lock())
       channel->protocol().evict(id_);
     access_.reset();

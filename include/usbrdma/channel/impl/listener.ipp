@@ -12,13 +12,16 @@ task<channel> listener::accept() {
 }
 
 std::vector<std::string> listener::addresses() const {
+  const detail::loop_guard guard(state().loop().lock());
   std::vector<std::string> texts;
   for (const detail::socket_address& address : state().addresses()) texts.push_back(address.text());
   return texts;
 }
 
 void listener::close() noexcept {
-  if (state_) state_->close();
+  if (!state_) return;
+  const detail::loop_guard guard(state_->loop().lock());
+  state_->close();
   accepting_.reset();
 }
 
@@ -28,8 +31,10 @@ listener listen(context& ctx, std::span<const std::string> addresses,
   for (const std::string& address : detail::split_addresses(addresses)) {
     names.push_back(detail::parse_address(address));
   }
-  const auto state = std::make_shared<detail::channel_acceptor>(detail::loop_of(ctx),
-                                                                detail::channel_settings(options));
+  detail::event_loop& loop = detail::loop_of(ctx);
+  const detail::loop_guard guard(loop.lock());
+  const auto state = detail::make_guarded<detail::channel_acceptor>(
+      loop.lock(), loop, detail::channel_settings(options));
   return detail::internal::make<listener>(state, state->start(std::move(names)));
 }
 

@@ -76,4 +76,11 @@ class frame_cache {
   std::size_t room_ = std::size_t{4} << 20;
 };
 
+/// A base that makes `new` take an object, or a promise's coroutine frame, from the cache. Another
+/// thread may delete it.
+struct recycled {
+  static void* operator new(std::size_t size) { return frame_cache::allocate(size); }
+  static void operator delete(void* block, std::size_t size) { frame_cache::release(block, size); }
+};
+
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

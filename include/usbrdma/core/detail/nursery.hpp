@@ -105,6 +105,7 @@ class nursery final : runnable {
 
   template <awaitable A>
   fiber child(A operand, std::optional<value_of<A>>* slot, cancel_source& under) {
+    outer_.loop->require_running();
     ++running_;
     try {
       if constexpr (std::is_void_v<await_result<A>>) {
@@ -124,6 +125,7 @@ class nursery final : runnable {
     } catch (...) {
       fail(std::current_exception());
     }
+    outer_.loop->require_running();
     if (--running_ == 0 && parent_ && !linked()) outer_.loop->schedule(*this);
   }
 

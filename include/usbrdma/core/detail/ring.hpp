@@ -8,8 +8,6 @@
 // the same two atomic writes as one item, items lie densely, and each array is written by one
 // side only. Positions have 64 bits and never wrap.
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <bit>
@@ -17,42 +15,19 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
+#include <usbrdma/core/detail/sync.hpp>
 #include <usbrdma/core/error.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
 /// Two cache lines, because processors fetch them in pairs.
 inline constexpr std::size_t false_sharing_range = 128;
-
-/// The primitives that the queues are made of. The model checker puts its own in their place.
-struct native_sync {
-  template <class T>
-  using atomic = std::atomic<T>;
-  using mutex = std::mutex;
-
-  /// Spins or yields so that another thread can make progress. `round` counts the calls made for
-  /// one operation.
-  static void back_off(unsigned round) noexcept {
-    if (round > 4) {
-      ::sched_yield();
-      return;
-    }
-    for (unsigned spins = 16U << round; spins != 0; --spins) {
-#if defined(__x86_64__) || defined(__i386__)
-      __builtin_ia32_pause();
-#elif defined(__aarch64__)
-      asm volatile("isb");
-#endif
-    }
-  }
-};
 
 /// A claimed slot cannot be given back, so filling or emptying it must not throw.
 template <class T>

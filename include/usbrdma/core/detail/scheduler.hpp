@@ -10,6 +10,13 @@
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
+/// Identifies the calling thread. The compiler must not reuse the result across a `co_await`, after
+/// which a coroutine of a shared context may be on another thread.
+[[gnu::noinline]] inline const void* current_thread() noexcept {
+  asm volatile("");
+  return __builtin_thread_pointer();
+}
+
 /// Work that is queued to run on a scheduler's thread.
 class runnable : public list_node<runnable> {
  public:
@@ -23,6 +30,33 @@ class runnable : public list_node<runnable> {
 /// threads post work.
 class scheduler : immovable {
  public:
+  /// While this lives, the calling thread is the scheduler's own, and may run its tasks.
+  class running_here : immovable {
+   public:
+    explicit running_here(scheduler& loop) noexcept
+        : thread_(&loop.thread_), before_(thread_->load(std::memory_order_relaxed)) {
+      thread_->store(current_thread(), std::memory_order_relaxed);
+    }
+
+    ~running_here() { thread_->store(before_, std::memory_order_relaxed); }
+
+   private:
+    std::atomic<const void*>* thread_;
+    const void* before_;
+  };
+
+  /// Whether the caller is inside this scheduler: in one of its tasks or callbacks.
+  bool running() const noexcept {
+    return thread_.load(std::memory_order_relaxed) == current_thread();
+  }
+
+  void require_running() const noexcept {
+    if (running()) return;
+    panic(
+        "a task went on outside its context: a foreign awaiter resumed it on another thread or "
+        "loop. Resume it through context::post, or await a oneshot instead");
+  }
+
   /// Queues `work`. Only on the scheduler's own thread.
   void schedule(runnable& work) noexcept {
     ready_.push_back(work);
@@ -94,6 +128,7 @@ class scheduler : immovable {
     return work;
   }
 
+  std::atomic<const void*> thread_ = nullptr;
   list<runnable, runnable> ready_;
   std::size_t ready_count_ = 0;
 

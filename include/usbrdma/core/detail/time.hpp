@@ -3,6 +3,7 @@
 // The library's clock, and conversions of durations.
 
 #include <chrono>
+#include <ctime>
 
 #include <usbrdma/version.hpp>
 
@@ -22,6 +23,11 @@ constexpr duration saturate(std::chrono::duration<Rep, Period> time) {
   if (seconds >= century) return century;
   if (seconds.count() > 0) return std::chrono::ceil<duration>(time);
   return duration::zero();
+}
+
+constexpr timespec to_timespec(duration time) {
+  const auto seconds = std::chrono::floor<std::chrono::seconds>(time);
+  return {.tv_sec = seconds.count(), .tv_nsec = (time - seconds).count()};
 }
 
 constexpr double to_seconds(duration time) { return std::chrono::duration<double>(time).count(); }

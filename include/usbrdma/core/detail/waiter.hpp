@@ -22,6 +22,7 @@ class waiter : runnable, cancel_listener {
   template <our_promise Promise>
   bool await_suspend(std::coroutine_handle<Promise> caller) {
     env_ = caller.promise().env;
+    env_.loop->require_running();
     if (env_.stop->cancelled()) return false;
     state_ = state::starting;
     start();

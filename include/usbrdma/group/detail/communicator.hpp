@@ -21,7 +21,7 @@
 #include <string>
 
 #include <usbrdma/channel/channel.hpp>
-#include <usbrdma/core/detail/shield.hpp>
+#include <usbrdma/core/shield.hpp>
 #include <usbrdma/group/detail/notice.hpp>
 #include <usbrdma/group/topology.hpp>
 #include <usbrdma/io/detail/loop/sleep.hpp>

@@ -37,14 +37,16 @@ group::group(std::shared_ptr<detail::split_context> shared, std::uint32_t number
              usbrdma::topology map, detail::shared_channels channels, detail::duration timeout)
     : split_context_(std::move(shared)), joined_(number == 0) {
   context& owner = *split_context_->owner;
-  auto ranks = std::make_shared<detail::communicator>(detail::loop_of(owner), rank, std::move(map),
+  detail::event_loop& loop = detail::loop_of(owner);
+  auto ranks = std::make_shared<detail::communicator>(loop, rank, std::move(map),
                                                       std::move(channels), 2 * number);
-  state_ = std::make_shared<detail::collectives>(owner, std::move(ranks), timeout);
+  state_ = detail::make_guarded<detail::collectives>(loop.lock(), owner, std::move(ranks), timeout);
   comm().start();
 }
 
 group::~group() {
   if (!state_) return;
+  const detail::loop_guard guard(detail::loop_of(detail::context_of(*this)).lock());
   if (!joined_ || split_context_.use_count() > 1) comm().send_leave_message();
   comm().leave();
 }
@@ -59,6 +61,7 @@ channel& group::peer(int other) const {
   if (other == rank()) {
     throw error(errc::invalid_argument, detail::concat("peer: ", other, " is this rank itself"));
   }
+  const detail::loop_guard guard(detail::loop_of(detail::context_of(*this)).lock());
   if (comm().left()) comm().require_working();
   if (std::optional<channel>& found = comm().peers()[other]) return *found;
   throw error(errc::no_lane, detail::concat(comm().title(rank()), " has no link to ",

@@ -2,11 +2,10 @@
 
 // The two ways to wait in a wait_queue: as a coroutine, and as a thread.
 
-#include <condition_variable>
-#include <mutex>
 #include <optional>
 #include <stop_token>
 
+#include <usbrdma/core/detail/thread_event.hpp>
 #include <usbrdma/core/detail/time.hpp>
 #include <usbrdma/core/detail/waiter.hpp>
 #include <usbrdma/io/detail/wait_queue.hpp>
@@ -137,7 +136,8 @@ class blocked_thread final : public queue_waiter<T> {
     if (stop.stop_requested()) throw cancellation(step);
     if (!queue.try_without_lock(*this)) {
       const std::stop_callback on_stop(stop, [&] { queue.cancel(*this); });
-      if (queue.enqueue(*this) && !sleep(limit)) queue.cancel(*this);
+      const time_point deadline = limit ? clock::now() + *limit : never;
+      if (queue.enqueue(*this) && !woken_.wait_until(deadline)) queue.cancel(*this);
     }
     if (this->state != wait_state::cancelled) return this->state == wait_state::done;
     if (stop.stop_requested()) throw cancellation(step);
@@ -145,24 +145,9 @@ class blocked_thread final : public queue_waiter<T> {
   }
 
  private:
-  void wake() noexcept override {
-    // Notify under the lock: once it is released, the woken thread may destroy this object.
-    const std::lock_guard lock(mutex_);
-    woken_ = true;
-    wakeup_.notify_one();
-  }
+  void wake() noexcept override { woken_.set(); }
 
-  bool sleep(std::optional<duration> limit) {
-    std::unique_lock lock(mutex_);
-    const auto is_woken = [this] { return woken_; };
-    if (limit) return wakeup_.wait_for(lock, *limit, is_woken);
-    wakeup_.wait(lock, is_woken);
-    return true;
-  }
-
-  std::mutex mutex_;
-  std::condition_variable wakeup_;
-  bool woken_ = false;
+  thread_event woken_;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

@@ -5,6 +5,9 @@
 #include <limits>
 
 #include <usbrdma/io/detail/loop/epoll_backend.hpp>
+#include <usbrdma/io/detail/loop/plain_driver.hpp>
+#include <usbrdma/io/detail/loop/readiness.hpp>
+#include <usbrdma/io/detail/loop/shared_driver.hpp>
 #include <usbrdma/io/detail/loop/uring_backend.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
@@ -26,6 +29,11 @@ inline std::unique_ptr<backend> open_backend(const context_options& options, io_
     throw error(errc::invalid_argument,
                 "context_options: ring_entries must be positive, and spin must not be negative");
   }
+  if (options.shared && choice == io_backend::io_uring) {
+    throw error(errc::invalid_argument,
+                "context_options: a shared context cannot use io_uring. Leave backend automatic");
+  }
+  if (options.shared) choice = io_backend::epoll;
   if (choice == io_backend::automatic) choice = backend_from_environment();
   if (choice != io_backend::epoll) {
     try {
@@ -41,37 +49,55 @@ inline std::unique_ptr<backend> open_backend(const context_options& options, io_
   return std::make_unique<epoll_backend>();
 }
 
-inline fiber await_root(task<> work, bool& done, std::exception_ptr& failure) {
-  try {
-    co_await std::move(work);
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  done = true;
-}
-
 }  // namespace detail
 
 context::context(const context_options& options)
     : backend_(options.backend),
       state_(detail::open_backend(options, backend_), detail::saturate(options.spin)) {
   if (options.node) place_.emplace(*options.node);
+  if (options.shared) {
+    const auto driver = std::make_shared<detail::shared_driver>(state_);
+    driver->start_standby(place_);
+    state_.set_driver(driver);
+  } else {
+    state_.set_driver(std::make_shared<detail::plain_driver>(state_));
+  }
 }
 
 context::~context() = default;
 
+void context::require_outside(const char* function) const {
+  if (!state_.running()) return;
+  throw error(errc::invalid_argument,
+              detail::concat("context::", function, " was called inside a task: use co_await"));
+}
+
 void context::run_to_end(task<> work) {
-  if (state_.running()) {
-    throw error(errc::invalid_argument, "context::run was called inside a task: use co_await");
-  }
+  require_outside("run");
   std::optional<detail::scoped_numa_affinity> affinity;
   if (place_) affinity.emplace(*place_);
-  bool done = false;
-  std::exception_ptr failure;
-  detail::cancel_source stop;
-  state_.run([&] { detail::await_root(std::move(work), done, failure).start({&state_, &stop}); },
-             [&] { return done; });
-  if (failure) std::rethrow_exception(failure);
+  const detail::loop_guard guard(state_.lock());  // So that the task is never left to the standby.
+  detail::root_task(state_, std::move(work)).join();
+}
+
+bool context::poll() {
+  require_outside("poll");
+  state_.driver().end_foreign_wait();
+  const detail::loop_guard guard(state_.lock());
+  return state_.driver().poll();
+}
+
+std::chrono::steady_clock::time_point context::prepare_wait() {
+  require_outside("prepare_wait");
+  return state_.driver().prepare_foreign_wait();
+}
+
+task<> context::readable(int descriptor) {
+  return detail::await_readiness(descriptor, detail::direction::in);
+}
+
+task<> context::writable(int descriptor) {
+  return detail::await_readiness(descriptor, detail::direction::out);
 }
 
 context::block context::allocate_block(std::size_t count, std::size_t element_size, bool writable,

@@ -53,7 +53,7 @@ std::string socket::remote_address() const {
 int socket::native_handle() const { return state()->get("socket"); }
 
 struct acceptor::state {
-  explicit state(context& ctx) : loop(&detail::loop_of(ctx)) {}
+  explicit state(context& ctx) : loop(&detail::loop_of(ctx)), lock(loop->lock()) {}
 
   const detail::shared_socket& socket() const {
     if (!listening) throw error(errc::closed, "acceptor: the socket is closed");
@@ -61,11 +61,13 @@ struct acceptor::state {
   }
 
   detail::event_loop* loop;
+  detail::shared_loop_lock lock;  // A closed acceptor may outlive the loop.
   std::shared_ptr<detail::deferred_listen> resolving;
   detail::shared_socket listening;
 };
 
 acceptor::acceptor(context& ctx, std::string_view address) : state_(std::make_shared<state>(ctx)) {
+  const detail::loop_guard guard(state_->lock);
   state_->resolving = detail::deferred_listen::start(
       *state_->loop, {detail::parse_address(address)},
       [own = state_.get()](const std::vector<detail::socket_address>& found) {
@@ -77,12 +79,14 @@ acceptor::acceptor(context& ctx, std::string_view address) : state_(std::make_sh
 
 std::string acceptor::address() const {
   const state& own = *checked_state();
+  const detail::loop_guard guard(own.lock);
   if (own.resolving) own.resolving->finish();
   return detail::local_address_of(own.socket()->get("acceptor")).text();
 }
 
 void acceptor::close() noexcept {
   if (!state_) return;
+  const detail::loop_guard guard(state_->lock);
   if (state_->resolving) std::exchange(state_->resolving, {})->abandon();
   if (state_->listening) state_->listening->release();
 }

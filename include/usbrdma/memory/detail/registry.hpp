@@ -10,6 +10,7 @@
 #include <vector>
 
 #include <usbrdma/core/detail/list.hpp>
+#include <usbrdma/core/detail/loop_lock.hpp>
 #include <usbrdma/memory/detail/mapping.hpp>
 #include <usbrdma/memory/dma_buf.hpp>
 
@@ -123,7 +124,7 @@ class memory_block : immovable {
   }
 
   ~memory_block() {
-    while (block_user* user = users.front()) user->evict();
+    evict_users();
     const std::lock_guard lock(registry_->mutex_);
     registry_->update_furthest(registry_->blocks_.erase(entry_));
     if (imported_) --registry_->dma_buf_count_;
@@ -143,7 +144,13 @@ class memory_block : immovable {
   /// Null for ordinary memory.
   const std::shared_ptr<const dma_buf>& imported() const noexcept { return imported_; }
 
-  list<block_user, block_user> users;
+  /// The caller of either holds `lock`, which is that of the block's context.
+  void add_user(block_user& user, const shared_loop_lock& lock) noexcept {
+    if (users_lock_ == nullptr) users_lock_ = lock;
+    users_.push_back(user);
+  }
+
+  void remove_user(block_user& user) noexcept { users_.erase(user); }
 
  private:
   friend memory_registry;
@@ -154,10 +161,17 @@ class memory_block : immovable {
     std::unique_ptr<registration> entry;
   };
 
+  void evict_users() noexcept {
+    const loop_guard guard(users_lock_);
+    while (block_user* user = users_.front()) user->evict();
+  }
+
   std::uintptr_t end_address() const noexcept { return address() + memory_.size(); }
 
   std::shared_ptr<memory_registry> registry_;
   memory_registry::index::iterator entry_;
+  list<block_user, block_user> users_;
+  shared_loop_lock users_lock_;  // Null until the block has had a user.
   bytes memory_;
   bool writable_;
   mapping owned_;

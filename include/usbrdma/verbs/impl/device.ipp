@@ -46,7 +46,9 @@ std::unique_ptr<detail::open_window> device::open_window(detail::const_bytes ran
     detail::announce("the USB4 driver is slow at the far end of a large window. ",
                      "Expose slices of about 1 MiB, or use a channel.");
   }
-  return std::make_unique<detail::open_window>(*block, state_.domain->expose(range, rights));
+  const detail::loop_guard guard(state_.loop->lock());
+  return std::make_unique<detail::open_window>(*block, state_.domain->expose(range, rights),
+                                               state_.loop->lock());
 }
 
 }  // namespace usbrdma::inline USBRDMA_ABI::verbs

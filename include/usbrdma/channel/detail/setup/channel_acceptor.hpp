@@ -25,6 +25,8 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   channel_acceptor(event_loop& loop, channel_settings settings)
       : loop_(loop), settings_(std::move(settings)) {}
 
+  event_loop& loop() const noexcept { return *loop_; }
+
   /// Starts to listen at `names`, until the last copy of the result is destroyed.
   std::shared_ptr<channel_acceptor> start(std::vector<host_and_port> names) {
     auto owner = share_until(shared_from_this(), [](channel_acceptor& last) {
@@ -182,8 +184,8 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     survey_result found = co_await survey(!far.is_loopback());
     here.update(std::move(found));
     check_takes_channels();
-    const auto state = std::make_shared<connection>(
-        *loop_, settings_, random_value<session_token>(), peer, far.text());
+    const auto state = make_guarded<connection>(loop_->lock(), *loop_, settings_,
+                                                random_value<session_token>(), peer, far.text());
     channel opened = internal::make<channel>(state->make_owner());
     state->keep(owner_.lock());
 

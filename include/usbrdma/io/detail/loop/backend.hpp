@@ -121,6 +121,12 @@ class backend : immovable {
 
   /// Sleeps until `poll` has something to deliver, for at most `limit`.
   virtual void wait(duration limit) noexcept = 0;
+
+  /// A descriptor that is readable when `poll` has something to deliver, for use instead of `wait`.
+  virtual int native_handle() const noexcept = 0;
+
+  /// Call this before waiting on `native_handle`. False if `poll` has something already.
+  virtual bool prepare_wait() noexcept = 0;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

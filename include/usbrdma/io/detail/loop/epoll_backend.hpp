@@ -2,7 +2,6 @@
 
 // The event loop's backend on epoll.
 
-#include <poll.h>
 #include <sys/epoll.h>
 
 #include <array>
@@ -10,10 +9,12 @@
 #include <usbrdma/core/error.hpp>
 #include <usbrdma/io/detail/descriptor.hpp>
 #include <usbrdma/io/detail/loop/backend.hpp>
+#include <usbrdma/io/detail/loop/wait_readable.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
-/// For systems that refuse io_uring, as Docker's default seccomp profile does.
+/// For shared contexts, and for systems that refuse io_uring, as Docker's default seccomp profile
+/// does.
 class epoll_backend final : public backend {
  public:
   epoll_backend()
@@ -44,13 +45,9 @@ class epoll_backend final : public backend {
     return count > 0;
   }
 
-  void wait(duration limit) noexcept override {
-    // Unlike epoll_wait, ppoll takes a timeout finer than a millisecond.
-    const auto seconds = std::chrono::floor<std::chrono::seconds>(limit);
-    const timespec timeout{.tv_sec = seconds.count(), .tv_nsec = (limit - seconds).count()};
-    pollfd ready{.fd = epoll_.get(), .events = POLLIN, .revents = 0};
-    ensure(::ppoll(&ready, 1, &timeout, nullptr) >= 0 || errno == EINTR, "ppoll works");
-  }
+  void wait(duration limit) noexcept override { wait_readable(limit, epoll_.get()); }
+  int native_handle() const noexcept override { return epoll_.get(); }
+  bool prepare_wait() noexcept override { return true; }
 
  private:
   static std::uint32_t mask_of(direction way) { return way == direction::in ? EPOLLIN : EPOLLOUT; }

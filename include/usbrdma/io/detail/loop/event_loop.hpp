@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <typeindex>
 #include <utility>
 #include <vector>
@@ -15,6 +16,7 @@
 #include <usbrdma/io/detail/descriptor.hpp>
 #include <usbrdma/io/detail/loop/backend.hpp>
 #include <usbrdma/io/detail/loop/blocking_pool.hpp>
+#include <usbrdma/io/detail/loop/driver.hpp>
 #include <usbrdma/io/detail/loop/timer_heap.hpp>
 #include <usbrdma/memory/detail/registry.hpp>
 
@@ -47,7 +49,8 @@ class flusher : public list_node<flusher> {
   ~flusher() = default;
 };
 
-/// One thread's loop: poll, flush, run what is ready, flush; when idle spin briefly, then sleep.
+/// Poll, flush, run what is ready, flush; when idle spin briefly, then sleep. One thread at a time
+/// uses it, and its `loop_driver` decides which.
 class event_loop final : public scheduler, readiness_listener {
  public:
   event_loop(std::unique_ptr<backend> kernel, duration spin)
@@ -60,15 +63,22 @@ class event_loop final : public scheduler, readiness_listener {
   }
 
   ~event_loop() {
+    require_own_process();
+    if (driver_ != nullptr) driver_->detach();
+    const loop_guard guard(lock_);
+    const running_here inside(*this);
     const auto idle = [this] { return background_count_ == 0; };
-    run([this] { background_stop_.cancel(); }, idle);
+    refresh_now();
+    background_stop_.cancel();
+    run(idle);
     // A blocking call's `run` may start another blocking call, so repeat until nothing is posted.
     for (blocking_pool_.join(); run_posted(); blocking_pool_.join()) {
-      run([this] { run_ready(); }, idle);
+      run_ready();
+      run(idle);
     }
     while (!services_.empty()) services_.pop_back();
     if (loop_refs_ != 0) {
-      panic("a context was destroyed before one of its channels, listeners or sockets");
+      panic("a context was destroyed before one of its channels, listeners, sockets or handles");
     }
     kernel_->remove(wakeup_interest_);
   }
@@ -83,10 +93,16 @@ class event_loop final : public scheduler, readiness_listener {
   /// for any time.
   void refresh_now() noexcept { now_ = clock::now(); }
 
-  backend& kernel() noexcept { return *kernel_; }
+  backend& kernel() const noexcept { return *kernel_; }
   timer_heap& timers() noexcept { return timers_; }
   const std::shared_ptr<memory_registry>& memory() const noexcept { return memory_; }
-  bool running() const noexcept { return running_; }
+  loop_driver& driver() const noexcept { return *driver_; }
+  const shared_loop_lock& lock() const noexcept { return lock_; }
+
+  void set_driver(std::shared_ptr<loop_driver> chosen) noexcept {
+    driver_ = chosen.get();
+    lock_ = std::move(chosen);
+  }
 
   /// See `blocking_call`. The loop is not destroyed before the call's `run`.
   void offload(blocking_call& call) noexcept { blocking_pool_.submit(call, *this); }
@@ -131,45 +147,84 @@ class event_loop final : public scheduler, readiness_listener {
   /// Starts the library's own housekeeping, whose owner's destructor cannot wait for it. `work`
   /// must keep alive what it uses. The loop joins it at the latest when it is destroyed.
   void spawn_background(task<> work, const std::shared_ptr<cancel_source>& stop) {
+    const running_here inside(*this);
     background(std::move(work), stop).start({this, stop.get()});
   }
 
-  /// Calls `begin`, and then runs until `done()`.
-  template <std::invocable Begin, std::predicate Done>
-  void run(Begin begin, Done done) noexcept {
-    require_own_process();
-    running_ = true;
-    now_ = clock::now();
-    time_point last_work = now_;
-    begin();
+  /// How long the thread that runs the loop has been without work.
+  struct idle_time {
+    time_point since;
+    unsigned passes = 0;
+  };
+
+  /// Runs until `done()` or `deadline`.
+  template <std::predicate Done>
+  void run(Done done, time_point deadline = never) noexcept {
+    const running_here inside(*this);
+    refresh_now();
     flush();
-    for (unsigned idle_passes = 0; !done();) {
-      // Reading the clock takes longer than all the rest of an idle pass.
-      if (idle_passes++ % 8 == 0) now_ = clock::now();
-      if (pass()) {
-        last_work = now_;
-        idle_passes = 0;
-      } else if (now_ - last_work >= spin_) {
-        sleep();
-        idle_passes = 0;
-      }
+    for (idle_time idle{now_}; !done();) {
+      const bool busy = spin(idle);
+      if (now_ >= deadline) return;
+      if (!busy) sleep(deadline);
     }
-    running_ = false;
+  }
+
+  /// Makes a pass, inside `running_here`. False if it is time to sleep.
+  bool spin(idle_time& idle) noexcept {
+    // Reading the clock takes longer than all the rest of an idle pass.
+    if (idle.passes++ % 8 == 0) refresh_now();
+    if (pass(!active_.empty())) {
+      idle = {now_};
+    } else if (now_ - idle.since >= spin_) {
+      idle.passes = 0;
+      return false;
+    }
+    return true;
+  }
+
+  /// Makes a pass that may be the only one for a while, and says whether there was any work.
+  bool poll() noexcept {
+    const running_here inside(*this);
+    refresh_now();
+    return pass(false);
+  }
+
+  /// Hands over the output that was gathered. False if there was none.
+  bool flush() noexcept {
+    if (flushers_.empty()) return false;
+    while (flusher* output = flushers_.pop_front()) output->flush();
+    return true;
+  }
+
+  /// Arranges that all further work but the timers' makes the backend's descriptor readable, and
+  /// returns when the first timer is due. Nothing, if there is work already.
+  std::optional<time_point> prepare_wait() noexcept {
+    if (!arm_everything() || !kernel_->prepare_wait()) return std::nullopt;
+    return wake_up_time();
+  }
+
+  /// Makes the backend's descriptor readable. Any thread may call it.
+  void wake() noexcept override {
+    ensure(::eventfd_write(wakeup_event_.get(), 1) == 0, "the loop's eventfd is written");
+  }
+
+  void require_own_process() const noexcept { require_own_process(wakeup_event_); }
+
+  /// `owned` is any descriptor of a context that is closed on fork.
+  static void require_own_process(const descriptor& owned) noexcept {
+    if (!owned.was_closed_by_fork()) return;
+    panic(
+        "a forked child used or destroyed its parent's context. Make a new context in the child, "
+        "and leave by _exit or exec");
   }
 
  private:
   friend class loop_ref;
   friend class watch;
 
-  void require_own_process() const noexcept {
-    if (!wakeup_event_.was_closed_by_fork()) return;
-    panic(
-        "a forked child used or destroyed its parent's context. Make a new context in the child, "
-        "and leave by _exit or exec");
-  }
-
-  bool pass() noexcept {
-    bool worked = kernel_->poll(!active_.empty());
+  bool pass(bool spinning) noexcept {
+    bool worked = kernel_->poll(spinning);
     worked |= poll_sources();
     worked |= timers_.expire(now_);
     worked |= flush();
@@ -179,12 +234,6 @@ class event_loop final : public scheduler, readiness_listener {
       worked = true;
     }
     return flush() || worked;
-  }
-
-  bool flush() noexcept {
-    if (flushers_.empty()) return false;
-    while (flusher* output = flushers_.pop_front()) output->flush();
-    return true;
   }
 
   // A source may activate or deactivate any other, so the list is rotated rather than iterated.
@@ -209,22 +258,27 @@ class event_loop final : public scheduler, readiness_listener {
     return true;
   }
 
-  void sleep() noexcept {
+  /// False if there is work already.
+  bool arm_everything() noexcept {
     while (source* input = active_.front()) {
-      if (!arm_and_deactivate(*input)) return;
+      if (!arm_and_deactivate(*input)) return false;
     }
-    if (has_ready() || !flushers_.empty() || !begin_sleep()) return;
-    const duration limit = timers_.earliest() - clock::now();
-    if (limit > duration::zero()) kernel_->wait(std::min<duration>(limit, std::chrono::hours(1)));
+    return !has_ready() && flushers_.empty() && begin_sleep();
+  }
+
+  time_point wake_up_time() const noexcept {
+    return std::min<time_point>(timers_.earliest(), now_ + std::chrono::hours(1));
+  }
+
+  void sleep(time_point deadline) noexcept {
+    if (!arm_everything()) return;
+    const duration limit = std::min(wake_up_time(), deadline) - clock::now();
+    if (limit > duration::zero()) kernel_->wait(limit);
     end_sleep();
   }
 
   void arm(interest& watched, direction way) noexcept {
     if (!std::exchange(watched.armed(way), true)) kernel_->arm(watched, way);
-  }
-
-  void wake() noexcept override {
-    ensure(::eventfd_write(wakeup_event_.get(), 1) == 0, "the loop's eventfd is written");
   }
 
   void on_ready(direction /*way*/) noexcept override {
@@ -252,7 +306,8 @@ class event_loop final : public scheduler, readiness_listener {
   interest wakeup_interest_;
   duration spin_;
   time_point now_ = clock::now();
-  bool running_ = false;
+  loop_driver* driver_ = nullptr;
+  shared_loop_lock lock_;  // Owns the driver.
 
   list<source, source> active_;
   std::size_t active_count_ = 0;

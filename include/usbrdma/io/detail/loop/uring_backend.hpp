@@ -95,6 +95,13 @@ class uring_backend final : public backend {
     expect(::io_uring_submit_and_wait_timeout(&ring_, &first, 1, &timeout, nullptr));
   }
 
+  int native_handle() const noexcept override { return ring_.ring_fd; }
+
+  bool prepare_wait() noexcept override {
+    if (::io_uring_sq_ready(&ring_) > 0) enter();
+    return reaped_.empty() && ::io_uring_sq_ready(&ring_) == 0;
+  }
+
  private:
   /// Returns the ring's descriptor.
   int set_up(unsigned entries) {
