@@ -32,6 +32,8 @@ if queue_peers_found
   )
 endif
 
+executable('progress', 'programs/progress.cpp', dependencies: own_dep)
+
 executable('one_host', 'programs/one_host.cpp', dependencies: own_dep)
 
 executable('all_reduce', 'programs/all_reduce.cpp', dependencies: own_dep)

@@ -9,6 +9,12 @@ tour = executable('tour', 'tour.cpp', dependencies: own_dep)
 test('example tour', find_program('../tests/channel/tour_test.sh'), args: tour)
 test('example tutorial', executable('tutorial', 'tutorial.cpp', dependencies: own_dep))
 
+if meson.get_compiler('cpp').has_header('asio.hpp')
+  test('example inside_asio', executable('inside_asio', 'inside_asio.cpp', dependencies: own_dep))
+else
+  test('example inside_asio', find_program('echo'), args: 'SKIPPED: Asio is not installed')
+endif
+
 load_shard = executable(
   'load_shard',
   'load_shard.cpp',

@@ -31,13 +31,14 @@ def bulk(operation: str, *options: object, pin: bool = False) -> Measure:
 
 
 def workload(
-    trial: Trial, name: str, seconds: float, numbers: Sequence[int] = (), pin: bool = False
+    trial: Trial, name: str, seconds: float, numbers: Sequence[int] = (), pin: bool = False,
+    program: str = "workloads",
 ) -> tuple[Process, Process]:
     """Starts both sides of a workload in programs/, and returns the caller and the listener."""
-    bed, program = trial.bed, trial.program("workloads")
+    bed, path = trial.bed, trial.program(program)
     rest = [seconds, *numbers]
-    listener = bed.serve(1, PORT, program, name, "listen", f"0.0.0.0:{PORT}", *rest, pin=pin)
-    caller = bed.start(0, program, name, "call", f"{bed.address(1)}:{PORT}", *rest, pin=pin)
+    listener = bed.serve(1, PORT, path, name, "listen", f"0.0.0.0:{PORT}", *rest, pin=pin)
+    caller = bed.start(0, path, name, "call", f"{bed.address(1)}:{PORT}", *rest, pin=pin)
     return caller, listener
 
 
