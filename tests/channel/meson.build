@@ -6,6 +6,8 @@ channel_tests = executable(
   'channel_test.cpp',
   'connect_test.cpp',
   'fork_test.cpp',
+  'lists_test.cpp',
+  'matching_test.cpp',
   'peer_test.cpp',
   'reset_test.cpp',
   'shared_test.cpp',

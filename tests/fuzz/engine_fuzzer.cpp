@@ -89,7 +89,12 @@ class script {
   void submit() {
     const auto what = static_cast<request_params::kind>(input_.below(6));
     const std::size_t length = size();
-    peer_.submit(what, length, input_.below(3));
+    const std::uint64_t tag_or_grant = input_.below(3);
+    const request_form form{.extent_size = input_.below(3) * (1 + (length / 200)),
+                            .has_notice = input_.below(2) == 1,
+                            .rematches = input_.below(4) != 3,
+                            .ignored_tag_bits = input_.below(4)};
+    peer_.submit(what, length, tag_or_grant, form);
   }
 
   void call() {

@@ -8,13 +8,16 @@ namespace {
 
 void start_everything(scripted_peer& peer, const port& over) {
   peer.send_frame(over, frame_kind::offer, bytes_of(frame::offer{{}, {}, 600, 1, 0}));
-  peer.submit(request_params::kind::recv, 600);
+  peer.submit(request_params::kind::recv, 600, 0, {.extent_size = 250});
   peer.submit(request_params::kind::recv, 64, 1);
   peer.submit(request_params::kind::probe, 0, 2);
   peer.submit(request_params::kind::send, 8);
   peer.submit(request_params::kind::send, limits::eager_message + 1);
   peer.submit(request_params::kind::write, 64, 1);
   peer.submit(request_params::kind::read, 64, 1);
+  peer.submit(request_params::kind::recv, 64, 4, {.extent_size = 20, .ignored_tag_bits = 3});
+  peer.submit(request_params::kind::write, 64, 1, {.extent_size = 20, .has_notice = true});
+  peer.submit(request_params::kind::read, 64, 1, {.extent_size = 20, .has_notice = true});
   peer.submit(request_params::kind::flush, 0);
 }
 

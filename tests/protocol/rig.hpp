@@ -13,17 +13,40 @@ using namespace usbrdma::detail;  // NOLINT(google-build-using-namespace)
 using usbrdma::access;
 using usbrdma::errc;
 
+/// The ways in which a request can differ from the plain one.
+struct request_form {
+  std::size_t extent_size = 0;  // If not zero, the buffer is a list of such extents, last first.
+  bool has_notice = false;
+  bool rematches = true;
+  std::uint64_t ignored_tag_bits = 0;
+};
+
 /// An operation that frees its buffer as it completes, so that AddressSanitizer sees any later use.
 struct operation final : request {
-  operation(const request_params& params, std::size_t size) : request(params), memory(size) {
-    buffer = memory;
+  operation(const request_params& params, std::size_t size, const request_form& form)
+      : request(params), memory(size) {
+    const bool is_one_sided = what == kind::write || what == kind::read;
+    for (std::size_t offset = 0; form.extent_size != 0 && offset < size;
+         offset += form.extent_size) {
+      const std::size_t count = std::min(form.extent_size, size - offset);
+      extent_storage.push_back(
+          {std::span(memory).subspan(size - offset - count, count), offset, offset});
+    }
+    extents = extent_storage;
+    if (extents.empty() || is_one_sided) buffer = memory;
+    if (form.has_notice && is_one_sided) notice = &notice_send;
+    rematches = form.rematches;
+    ignored_tag_bits = form.ignored_tag_bits;
   }
 
   void on_complete() noexcept override {
     ensure(!std::exchange(finished, true), "an operation completes once");
     memory = std::vector<std::byte>();
+    extent_storage = std::vector<byte_extent>();
   }
 
+  request_params notice_send;
+  std::vector<byte_extent> extent_storage;
   std::vector<std::byte> memory;
   bool finished = false;
 };
@@ -122,11 +145,12 @@ class scripted_peer final : engine_host {
     return added;
   }
 
-  operation& submit(request_params::kind what, std::size_t size, std::uint64_t tag_or_grant = 0) {
+  operation& submit(request_params::kind what, std::size_t size, std::uint64_t tag_or_grant = 0,
+                    const request_form& form = {}) {
     request_params params;
     params.what = what;
     params.key.tag = params.grant = tag_or_grant;
-    operation& added = operations.emplace_back(params, size);
+    operation& added = operations.emplace_back(params, size, form);
     protocol.submit(added);
     protocol.pump();
     return added;

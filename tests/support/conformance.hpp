@@ -3,26 +3,11 @@
 #include <array>
 #include <memory>
 
-#include "support/channels.hpp"
+#include "support/conformance_fixture.hpp"
+#include "support/conformance_of_lists.hpp"
 
 // What every kind of lane must do. A test case calls `test::conformance::check_all`.
 namespace test::conformance {
-
-using words = ur::region<std::uint32_t>;
-
-/// What a check gets: a connected pair, and a size in words that takes many chunks.
-struct fixture {
-  ur::context& ctx;
-  ur::channel& client;
-  ur::channel& server;
-  std::size_t large;
-
-  words make(std::size_t count, std::uint32_t seed) const {
-    words memory = ctx.allocate<std::uint32_t>(count);
-    fill(memory, seed);
-    return memory;
-  }
-};
 
 inline ur::task<> messages_of_every_size(fixture& f) {
   words out = f.make(f.large, 0);
@@ -350,7 +335,7 @@ inline ur::task<> a_reset_is_a_lost_peer(fixture& f) {
 
 /// Runs each check, as a subcase, on a fresh channel whose working lanes must all be of `kind`.
 inline void check_all(const meeting& place, ur::lane_kind kind, std::size_t large = 700'001) {
-  static const std::array<std::pair<const char*, ur::task<> (*)(fixture&)>, 14> checks{{
+  static const std::array<std::pair<const char*, ur::task<> (*)(fixture&)>, 17> checks{{
       {"messages of every size arrive intact, in regions and in plain memory",
        messages_of_every_size},
       {"messages of one tag match in order, and another tag does not block them",
@@ -367,6 +352,11 @@ inline void check_all(const meeting& place, ur::lane_kind kind, std::size_t larg
       {"nothing lands after a cancelled write or read",
        nothing_lands_after_a_cancelled_write_or_read},
       {"lanes that break under traffic lose nothing, and rejoin", broken_lanes_lose_nothing},
+      {"extents land in their places before their notice, also when a lane breaks",
+       extents_land_before_their_notice},
+      {"nothing lands after a cancelled list of extents, and no notice comes",
+       cancelled_extents_stop},
+      {"a message arrives intact however each side splits it", any_split_of_a_message_works},
       {"close cancels what is pending, delivers what was sent, and then says closed",
        close_delivers_and_then_says_closed},
       {"a reset in mid-transfer is a lost peer", a_reset_is_a_lost_peer},

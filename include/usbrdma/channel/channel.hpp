@@ -12,23 +12,12 @@
 #include <usbrdma/channel/detail/operations.hpp>
 #include <usbrdma/channel/grant.hpp>
 #include <usbrdma/channel/options.hpp>
+#include <usbrdma/channel/tag.hpp>
 #include <usbrdma/core/priority.hpp>
 #include <usbrdma/core/result.hpp>
+#include <usbrdma/memory/extent.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
-
-/// Labels a channel's messages for matching. Those with one tag match in the order sent, and a tag
-/// that nobody reads holds up no other.
-struct tag {
-  constexpr tag() = default;
-
-  template <std::integral T>
-  constexpr explicit tag(T number) noexcept : value(static_cast<std::uint64_t>(number)) {}
-
-  bool operator==(const tag&) const = default;
-
-  std::uint64_t value = 0;
-};
 
 class channel;
 
@@ -67,9 +56,20 @@ class channel {
   /// then matches the next unclaimed message, which may have been sent after one that a later
   /// receive has claimed.
   template <detail::readable_buffer R>
+    requires(!detail::buffer_list<R>)
   auto send(R&& data, tag label = {}, priority urgency = priority::normal) {
     const detail::bytes memory = detail::unconst(std::as_bytes(detail::span_of(data)));
     return plain(message<detail::element_of<R>>(kind::send, memory, label, urgency));
+  }
+
+  /// Sends `buffers`, such as an array of spans, one after another as one message. The receiver
+  /// cannot tell how it was split. For buffers of different types, pass spans of bytes.
+  ///
+  /// Throws `errc::limit_exceeded` for more than 1,048,576 buffers.
+  template <detail::buffer_list L>
+  auto send(L&& buffers, tag label = {}, priority urgency = priority::normal) {
+    return listed(message<detail::listed_element<L>>(kind::send, {}, label, urgency),
+                  detail::user_list::of_buffers(buffers));
   }
 
   /// Sends a copy of `value` as a message of one element. It may not be a pointer or a view, of
@@ -87,11 +87,19 @@ class channel {
   /// If it is cancelled no message is consumed, and the contents of `buffer` are unspecified. It
   /// throws `errc::message_too_long` or `errc::type_mismatch`, and drops the message, if that does
   /// not suit `buffer`. `std::byte` suits any type, on either side.
-  template <detail::writable_buffer R>
+  ///
+  /// `buffer` may also be a list of buffers, as for `send`, which the message fills in turn. If two
+  /// of them overlap, it throws `errc::invalid_argument` and consumes nothing.
+  template <detail::receive_target R>
   auto recv(R&& buffer, tag label = {}) {
-    const detail::bytes memory = std::as_writable_bytes(detail::span_of(buffer));
-    return detail::operation<detail::count_awaiter>(
-        message<detail::element_of<R>>(kind::recv, memory, label));
+    return receive<detail::count_awaiter>(buffer, label, 0);
+  }
+
+  /// Receives the earliest message whose tag is one of `labels`, and yields its `message_info`.
+  /// Masked or not, the receive that was started first gets a message that suits several.
+  template <detail::receive_target R>
+  auto recv(R&& buffer, tag_mask labels) {
+    return receive<detail::info_awaiter>(buffer, labels.label, ~labels.mask);
   }
 
   /// Receives a message of one element, and yields it.
@@ -104,7 +112,16 @@ class channel {
   /// elements of `T`. The message stays, even if its type is wrong.
   template <detail::element T = std::byte>
   auto probe(tag label = {}) {
-    return detail::operation<detail::count_awaiter>(message<T>(kind::probe, {}, label));
+    return detail::operation<detail::count_awaiter<detail::channel_awaiter>>(
+        message<T>(kind::probe, {}, label));
+  }
+
+  /// The same for any of `labels`. Yields a `message_info`.
+  template <detail::element T = std::byte>
+  auto probe(tag_mask labels) {
+    detail::channel_request step = message<T>(kind::probe, {}, labels.label);
+    step.params.ignored_tag_bits = ~labels.mask;
+    return detail::operation<detail::info_awaiter<detail::channel_awaiter>>(step);
   }
 
   /// Lets the peer read or write `memory`, which is a region or a part of one. A part that lies in
@@ -126,16 +143,72 @@ class channel {
   template <detail::readable_buffer R, class T>
     requires detail::buffer_of<R, T> && (!std::is_const_v<T>)
   auto write(R&& data, remote<T> target, priority urgency = priority::normal) {
-    return plain(one_sided(kind::write, detail::unconst(std::as_bytes(detail::span_of(data))),
-                           target, urgency));
+    return plain(whole(kind::write, data, target, urgency));
+  }
+
+  /// Copies each of `extents` from `data` to `target`, as one write.
+  ///
+  /// Before anything moves, it throws `errc::out_of_range` for an extent that leaves `data` or
+  /// `target`, `errc::invalid_argument` for two that overlap in `target`, and
+  /// `errc::limit_exceeded` for more than 1,048,576.
+  template <detail::readable_buffer R, class T, detail::extent_list L>
+    requires detail::buffer_of<R, T> && (!std::is_const_v<T>)
+  auto write(R&& data, remote<T> target, L&& extents, priority urgency = priority::normal) {
+    return listed(one_sided(kind::write, data, target, urgency),
+                  detail::user_list::of_extents(extents, target.size()));
+  }
+
+  /// Writes, and then sends `done` as `send_value` would. So the peer receives `done` only when all
+  /// the bytes are in place, and never if the write fails or is cancelled before they are.
+  template <detail::readable_buffer R, class T, class V>
+    requires detail::buffer_of<R, T> && (!std::is_const_v<T>)
+  auto write(R&& data, remote<T> target, const notice<V>& done,
+             priority urgency = priority::normal) {
+    return noticed<detail::channel_awaiter>(whole(kind::write, data, target, urgency), done,
+                                            urgency);
+  }
+
+  template <detail::readable_buffer R, class T, detail::extent_list L, class V>
+    requires detail::buffer_of<R, T> && (!std::is_const_v<T>)
+  auto write(R&& data, remote<T> target, L&& extents, const notice<V>& done,
+             priority urgency = priority::normal) {
+    return noticed<detail::list_awaiter>({one_sided(kind::write, data, target, urgency),
+                                          detail::user_list::of_extents(extents, target.size())},
+                                         done, urgency);
   }
 
   /// Fills `buffer` from the start of `source`. If it is cancelled, part may have been filled.
   template <detail::writable_buffer R, class T>
     requires detail::buffer_of<R, T>
   auto read(R&& buffer, remote<T> source, priority urgency = priority::normal) {
-    return plain(
-        one_sided(kind::read, std::as_writable_bytes(detail::span_of(buffer)), source, urgency));
+    return plain(whole(kind::read, buffer, source, urgency));
+  }
+
+  /// Copies each of `extents` from `source` to `buffer`, as one read. It checks them as `write`
+  /// does, except that it is in `buffer` that they must not overlap.
+  template <detail::writable_buffer R, class T, detail::extent_list L>
+    requires detail::buffer_of<R, T>
+  auto read(R&& buffer, remote<T> source, L&& extents, priority urgency = priority::normal) {
+    return listed(one_sided(kind::read, buffer, source, urgency),
+                  detail::user_list::of_extents(extents, source.size()));
+  }
+
+  /// Reads, and then sends `done`, which tells the peer that it may reuse the memory.
+  template <detail::writable_buffer R, class T, class V>
+    requires detail::buffer_of<R, T>
+  auto read(R&& buffer, remote<T> source, const notice<V>& done,
+            priority urgency = priority::normal) {
+    return noticed<detail::channel_awaiter>(whole(kind::read, buffer, source, urgency), done,
+                                            urgency);
+  }
+
+  template <detail::writable_buffer R, class T, detail::extent_list L, class V>
+    requires detail::buffer_of<R, T>
+  auto read(R&& buffer, remote<T> source, L&& extents, const notice<V>& done,
+            priority urgency = priority::normal) {
+    return noticed<detail::list_awaiter>({one_sided(kind::read, buffer, source, urgency),
+                                          detail::user_list::of_extents(extents, source.size())},
+                                         done, urgency);
   }
 
   /// Waits until the peer's side has every message whose send has completed.
@@ -147,6 +220,11 @@ class channel {
   /// It needs the peer's loop to run, though not its `close`, and the peer timeout bounds it. If it
   /// fails or is cancelled, it is a `reset`.
   USBRDMA_DECL task<> close();
+
+  /// Waits for the channel's end, and does nothing to bring it about. It returns if the peer has
+  /// closed the channel, or this side has closed or reset it. Otherwise it throws why the channel
+  /// failed, such as `errc::peer_lost`. Small messages may still be there to receive.
+  USBRDMA_DECL task<> wait_closed();
 
   /// Ends the channel at once. Pending operations end as cancelled, messages that were not flushed
   /// may be lost, and the peer gets `errc::peer_lost`.
@@ -178,6 +256,34 @@ class channel {
     return detail::operation<detail::channel_awaiter>(step);
   }
 
+  static detail::operation<detail::list_awaiter> listed(const detail::channel_request& step,
+                                                        const detail::user_list& entries) {
+    return detail::operation<detail::list_awaiter>({step, entries});
+  }
+
+  template <class Base, class V>
+  auto noticed(const typename Base::request& transfer, const notice<V>& done,
+               priority urgency) const {
+    using awaiter = detail::notice_awaiter<Base, sizeof(V)>;
+    typename awaiter::request step{
+        transfer, message<V>(kind::send, {}, done.label, urgency).params, {}};
+    std::memcpy(step.value.data(), &done.value, sizeof(V));
+    return detail::operation<awaiter>(step);
+  }
+
+  template <template <class> class Yield, class R>
+  auto receive(R& target, tag label, std::uint64_t ignored_tag_bits) const {
+    detail::channel_request step{&state(), detail::receive_params(target)};
+    step.params.key = {label.value, space_};
+    step.params.ignored_tag_bits = ignored_tag_bits;
+    if constexpr (detail::buffer_list<R&>) {
+      return detail::operation<Yield<detail::list_awaiter>>(
+          {step, detail::user_list::of_buffers(target)});
+    } else {
+      return detail::operation<Yield<detail::channel_awaiter>>(step);
+    }
+  }
+
   static detail::channel_request bare(detail::connection& target, kind what) noexcept {
     detail::channel_request step{&target, {}};
     step.params.what = what;
@@ -191,16 +297,22 @@ class channel {
             {what, urgency, sizeof(T), detail::code_of<T>, memory, {label.value, space_}}};
   }
 
-  template <class T>
-  detail::channel_request one_sided(kind what, detail::bytes memory, remote<T> far,
-                                    priority urgency) const {
-    if (memory.size() / sizeof(T) > far.size()) {
-      throw error(
-          errc::out_of_range,
-          detail::concat(what == kind::write ? "write" : "read", " of ", memory.size() / sizeof(T),
-                         " elements: the remote memory has only ", far.size()));
-    }
+  template <class R, class T>
+  detail::channel_request one_sided(kind what, R& local, remote<T> far, priority urgency) const {
+    const detail::bytes memory = detail::unconst(std::as_bytes(detail::span_of(local)));
     return {&state(), {what, urgency, sizeof(T), {}, memory, {}, far.key(), far.address()}};
+  }
+
+  /// A write or read of all of `local`.
+  template <class R, class T>
+  detail::channel_request whole(kind what, R& local, remote<T> far, priority urgency) const {
+    const std::size_t count = detail::span_of(local).size();
+    if (count > far.size()) {
+      throw error(errc::out_of_range,
+                  detail::concat(what == kind::write ? "write" : "read", " of ", count,
+                                 " elements: the remote memory has only ", far.size()));
+    }
+    return one_sided(what, local, far, urgency);
   }
 
   USBRDMA_DECL detail::memory_registry& registry() const noexcept;
@@ -209,6 +321,7 @@ class channel {
                                                                  access rights,
                                                                  bool is_const) const;
   USBRDMA_DECL static task<> close_or_reset(std::shared_ptr<detail::connection> closing);
+  USBRDMA_DECL static task<> await_end(std::shared_ptr<detail::connection> watched);
 
   std::shared_ptr<detail::connection> state_;
   std::uint32_t space_;

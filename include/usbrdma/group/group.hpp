@@ -17,6 +17,7 @@ class group;
 
 namespace detail {
 
+class any_source;
 class collectives;
 class communicator;
 struct split_context;
@@ -51,6 +52,7 @@ class group {
     group old(std::move(other));
     std::swap(state_, old.state_);
     std::swap(split_context_, old.split_context_);
+    std::swap(any_source_, old.any_source_);
     std::swap(joined_, old.joined_);
     return *this;
   }
@@ -67,6 +69,38 @@ class group {
   ///
   /// Throws `errc::no_lane`, with the reason, if no link joins the two ranks.
   USBRDMA_DECL channel& peer(int other) const;
+
+  /// Receives, as `channel::recv` does, a message that any rank has sent on its `peer` channel.
+  /// Ranks whose messages wait take turns. Each rank's own messages keep their order.
+  ///
+  /// A rank that has closed is passed over. One that is lost makes one call throw
+  /// `errc::peer_lost`, and is then passed over too. When no rank is left, every call throws.
+  template <detail::receive_target R>
+  task<message_info> recv_any(R&& buffer, tag_mask labels) {
+    if constexpr (detail::buffer_list<R>) {
+      return match_any(detail::receive_params(buffer), detail::user_list::of_buffers(buffer),
+                       labels);
+    } else {
+      return match_any(detail::receive_params(buffer), {}, labels);
+    }
+  }
+
+  template <detail::receive_target R>
+  task<message_info> recv_any(R&& buffer, tag label = {}) {
+    return recv_any(buffer, only(label));
+  }
+
+  /// Waits as `recv_any` does, but the message stays. Its size is in elements of `T`.
+  template <detail::element T = std::byte>
+  task<message_info> probe_any(tag_mask labels) {
+    return match_any(detail::matching_params<T>(detail::request_params::kind::probe, {}), {},
+                     labels);
+  }
+
+  template <detail::element T = std::byte>
+  task<message_info> probe_any(tag label = {}) {
+    return probe_any<T>(only(label));
+  }
 
   /// Ends when every rank has called it.
   task<> barrier() { return perform({}); }
@@ -146,6 +180,10 @@ class group {
 
   USBRDMA_DECL detail::communicator& comm() const noexcept;
 
+  static constexpr tag_mask only(tag label) noexcept { return tag_mask{label, ~std::uint64_t{0}}; }
+
+  USBRDMA_DECL task<message_info> match_any(detail::request_params params,
+                                            const detail::user_list& buffers, tag_mask labels);
   USBRDMA_DECL task<> perform(const detail::call& request);
   USBRDMA_DECL static task<group> split(shared_state parent,
                                         std::shared_ptr<detail::split_context> shared, int color);
@@ -154,6 +192,7 @@ class group {
 
   shared_state state_;
   std::shared_ptr<detail::split_context> split_context_;
+  std::shared_ptr<detail::any_source> any_source_;
   bool joined_;
 };
 

@@ -54,12 +54,12 @@ class dispatcher final : public session_events, immovable {
     return [this](frame_kind kind, const_bytes body) { on_frame(kind, body); };
   }
 
-  bytes destination(lane_session& from, const packet_header& header) override {
+  bytes destination(lane_session& from, const packet_header& header, std::size_t done) override {
     switch (header.kind) {
-      case packet_kind::segment: return incoming_.place_for(header);
-      case packet_kind::chunk: return parts_->receives.destination(header);
-      case packet_kind::write: return parts_->grants.memory_for(header, access::write);
-      case packet_kind::reply: return striper::destination(from, header);
+      case packet_kind::segment: return incoming_.place_for(header).subspan(done);
+      case packet_kind::chunk: return parts_->receives.destination(header, done);
+      case packet_kind::write: return parts_->grants.destination(header, done);
+      case packet_kind::reply: return striper::destination(from, header, done);
       default: expect(false, "size of a packet without a payload"); return {};
     }
   }

@@ -124,9 +124,10 @@ class engine : immovable {
     wake();
   }
 
-  bool is_in_closed_space(const request_params& entry) const noexcept {
-    return (entry.what == request_params::kind::send || entry.is_receive()) &&
-           parts_.receives.is_closed(entry.key.space);
+  bool is_in_closed_space(const request& entry) const noexcept {
+    const request_params& message = entry.notice != nullptr ? *entry.notice : entry;
+    return (message.what == request_params::kind::send || message.is_receive()) &&
+           parts_.receives.is_closed(message.key.space);
   }
 
   /// Returns the grant's id. On a channel that is not open the id is 0, which grants no access.

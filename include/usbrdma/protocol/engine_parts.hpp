@@ -15,7 +15,7 @@ struct engine_parts : engine_core {
 
   sender sends{*this};
   receiver receives{*this};
-  initiator one_sided{*this};
+  initiator one_sided{*this, sends};
   grant_table grants;
 };
 

@@ -95,6 +95,9 @@ class lane_sink {
 /// Destroying a lane fences it, and blocks for that if it must.
 class lane : immovable {
  public:
+  /// The most parts that one `send` is given.
+  static constexpr std::size_t max_parts = 256;
+
   virtual ~lane() = default;
 
   virtual lane_traits traits() const noexcept = 0;

@@ -176,7 +176,7 @@ class lifecycle : immovable {
 
   /// Messages that had arrived whole can still be received when the channel is no longer open.
   bool has_message_for(const request& entry) noexcept {
-    return entry.is_receive() && !closed_here_ && parts_->receives.skip_to_whole(entry.key);
+    return entry.is_receive() && !closed_here_ && parts_->receives.skip_to_whole(entry);
   }
 
   void end_for_peer(std::string_view cause) noexcept {

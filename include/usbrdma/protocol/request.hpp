@@ -8,6 +8,7 @@
 #include <usbrdma/core/error.hpp>
 #include <usbrdma/core/priority.hpp>
 #include <usbrdma/memory/element.hpp>
+#include <usbrdma/protocol/scattered_bytes.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -26,15 +27,17 @@ struct request_params {
   enum class kind : std::uint8_t { send, recv, probe, write, read, flush, revoke, close };
 
   bool is_receive() const noexcept { return what == kind::recv || what == kind::probe; }
+  bool is_masked() const noexcept { return ignored_tag_bits != 0; }
 
   kind what = kind::send;
   priority urgency = priority::normal;
   std::uint32_t element_size = 1;
   type_code type;
   bytes buffer;
-  match_key key;              // Of a message.
-  std::uint64_t grant = 0;    // Of a write, read or revoke.
-  std::uint64_t address = 0;  // Of a write or read.
+  match_key key;                       // Of a message.
+  std::uint64_t grant = 0;             // Of a write, read or revoke.
+  std::uint64_t address = 0;           // Of a write or read.
+  std::uint64_t ignored_tag_bits = 0;  // Of a receive or probe.
 };
 
 struct in_engine;
@@ -64,12 +67,24 @@ class request : public request_params,
   /// engine.
   virtual void on_complete() noexcept = 0;
 
-  std::uint64_t found_size = 0;  // The length in bytes, and the type, of the message that matched.
+  /// Called when a receive has begun to take in a large message. This must not call the engine.
+  virtual void on_matched() noexcept {}
+
+  scattered_bytes payload() const noexcept { return {buffer, extents}; }
+
+  // These are set before the submission, and what they point to lives until `on_complete`.
+  std::span<const byte_extent> extents;    // See `scattered_bytes`.
+  const request_params* notice = nullptr;  // The send that a write or read turns into on success.
+
+  std::uint64_t found_size = 0;  // The length in bytes, type and tag of the message that matched.
   type_code found_type;
+  std::uint64_t found_tag = 0;
   errc outcome = success;
 
   stage where = stage::fresh;
   bool cancelled = false;
+  /// False for a receive that ends as cancelled if its message is withdrawn, and takes no other.
+  bool rematches = true;
   std::uint64_t serial = 0;  // Its place in the order of submission.
 
   // `what` and `where` say which of these is in use.

@@ -30,6 +30,8 @@ inline constexpr std::size_t eager_block = 256;
 inline constexpr std::size_t eager_blocks = 8192;
 /// Offers that the receiver holds, besides those that it asked for.
 inline constexpr std::size_t offers = 4096;
+/// Further offers that it holds, to let through the one that a masked receive waits for.
+inline constexpr std::size_t extra_offers = std::size_t{1} << 18;
 inline constexpr std::size_t wanted_tags = std::size_t{1} << 20;
 
 inline constexpr std::size_t stream_bytes = std::size_t{1} << 20;

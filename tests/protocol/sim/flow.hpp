@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <deque>
 
 #include "protocol/sim/host.hpp"
@@ -7,7 +8,7 @@
 namespace sim {
 
 /// The messages of one tag in one direction, and the check that each arrives once, whole and in
-/// order.
+/// order. Some of its receives are masked. If all are, its messages have several tags.
 class flow : immovable {
  public:
   /// Cancelling a transfer frees a message or a receive for another partner, behind those that have
@@ -26,7 +27,8 @@ class flow : immovable {
         to_(&to),
         key_{tag / 2, tag % 2},
         largest_(largest),
-        mode_(how) {}
+        mode_(how),
+        masked_one_in_(world.rng.below(4)) {}
 
   host& sender() const noexcept { return *from_; }
   host& receiver() const noexcept { return *to_; }
@@ -37,16 +39,19 @@ class flow : immovable {
     const std::size_t size = world_->rng.one_in(4)
                                  ? world_->rng.spread(0, largest_)
                                  : largest_ - world_->rng.below(1 + (largest_ / 2));
-    messages_.push_back({.size = size});
+    const std::uint64_t variant = masked_one_in_ == 1 ? world_->rng.below(variants) : 0;
+    messages_.push_back({.size = size, .variant = variant});
     request_params params = params_for(request_params::kind::send);
-    params.key = key_;
+    params.key = {tag_of(messages_.back()), key_.space};
     params.urgency = world_->rng.urgency();
     // Bytes suit any type, so the rest of the code is free to number even an empty message.
     params.type = type_code(number << 8);
     ++sending_;
-    operation& started =
-        from_->submit(params, &memory_->lend_filled(size, pattern_of(number)),
-                      [this, number](const operation& done) { sent(number, done); });
+    buffer& data = memory_->lend_filled(size, pattern_of(number));
+    const extent_vector extents = maybe_split(world_->rng, data.memory);
+    fill(extents, pattern_of(number));
+    operation& started = from_->submit(
+        params, &data, [this, number](const operation& done) { sent(number, done); }, extents);
     if (cancel) cancel_later(*from_, started);
   }
 
@@ -57,12 +62,16 @@ class flow : immovable {
     request_params params =
         params_for(probing ? request_params::kind::probe : request_params::kind::recv);
     params.key = key_;
+    if (world_->rng.one_in(masked_one_in_))
+      params.ignored_tag_bits = (world_->rng.one_in(2) ? variants - 1 : UINT64_MAX)
+                                << variant_shift;
     const std::size_t number = receives_.size();
     receives_.emplace_back();
     ++receiving_;
+    buffer* room = probing ? nullptr : &memory_->lend(too_small ? largest_ / 2 : largest_, true);
     operation& started = to_->submit(
-        params, probing ? nullptr : &memory_->lend(too_small ? largest_ / 2 : largest_, true),
-        [this, number](const operation& done) { received(number, done); });
+        params, room, [this, number](const operation& done) { received(number, done); },
+        maybe_split(world_->rng, probing ? bytes() : room->memory));
     receives_[number].request = &started;
     if (cancel) cancel_later(*to_, started);
   }
@@ -93,9 +102,10 @@ class flow : immovable {
 
   /// `complete` says that the sender's completed sends have been promised to arrive.
   void check_delivery(bool complete) const {
-    std::size_t least = 0;
+    std::array<std::size_t, variants> earliest{};
     for (const receipt& each : receives_) {
       if (!each.in_order) continue;
+      std::size_t& least = earliest.at(messages_[each.message].variant);
       world_->check(each.message >= least, "order: message ", each.message, " came too late");
       least = each.message + 1;
     }
@@ -109,8 +119,12 @@ class flow : immovable {
   }
 
  private:
+  static constexpr std::uint64_t variants = 4;
+  static constexpr int variant_shift = 8;
+
   struct message {
     std::size_t size = 0;
+    std::uint64_t variant = 0;
     std::size_t rank = 0;  // Its place among the sends that succeeded, from 1.
     bool delivered = false;
   };
@@ -120,6 +134,10 @@ class flow : immovable {
     std::size_t message = 0;
     bool in_order = false;  // Whether it took a message, and has to have taken it in turn.
   };
+
+  std::uint64_t tag_of(const message& which) const noexcept {
+    return key_.tag | (which.variant << variant_shift);
+  }
 
   std::uint64_t pattern_of(std::size_t number) const noexcept {
     return (number * 16) + (key_.tag * 4) + (key_.space * 2) + from_->side;
@@ -151,12 +169,13 @@ class flow : immovable {
     world_->check(found < messages_.size() && messages_[found].size == done.found_size,
                   "wrong bytes: a message that nobody sent");
     message& which = messages_[found];
+    world_->check(done.found_tag == tag_of(which), "a message came under another tag");
     world_->check(!which.delivered, "duplicate: message ", found, " arrived twice");
     if (done.what == request_params::kind::probe) return;
-    world_->check((done.outcome == success) == (which.size <= done.buffer.size()),
+    world_->check((done.outcome == success) == (which.size <= done.payload().size()),
                   "a message's length was misjudged");
     world_->check(done.outcome != success ||
-                      user_memory::holds(done.buffer.first(which.size), pattern_of(found)),
+                      holds(done.buffer, done.extent_storage, which.size, pattern_of(found)),
                   "wrong bytes: message ", found);
     which.delivered = true;
     if (which.rank != 0) --owed_;
@@ -172,6 +191,7 @@ class flow : immovable {
   match_key key_;
   std::size_t largest_;
   mode mode_;
+  std::uint64_t masked_one_in_;
 
   std::vector<message> messages_;
   std::vector<receipt> receives_;

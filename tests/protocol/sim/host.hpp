@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 
+#include "protocol/sim/extents.hpp"
 #include "protocol/sim/wire.hpp"
 
 namespace sim {
@@ -24,6 +25,7 @@ class operation final : public request {
   void on_complete() noexcept override;
 
   sim::buffer* memory;
+  extent_vector extent_storage;
   bool finished = false;
   time_point cancelled_at = never;
 
@@ -67,12 +69,18 @@ class host final : engine_host, immovable {
   void watch(wire_end& end) { ends_.push_back(&end); }
 
   /// `when_done` sees the buffer before it is taken back, and must not call the engine.
-  operation& submit(request_params params, buffer* memory, operation::completion_check when_done) {
-    if (memory != nullptr) params.buffer = memory->memory;
+  operation& submit(request_params params, buffer* memory, operation::completion_check when_done,
+                    extent_vector extents = {}, const request_params* notice = nullptr) {
+    const bool has_buffers =
+        !extents.empty() && (params.what == request_params::kind::send || params.is_receive());
+    if (memory != nullptr && !has_buffers) params.buffer = memory->memory;
     operation& added = operations_.emplace_back(*this, params, memory, std::move(when_done));
+    added.extents = added.extent_storage = std::move(extents);
+    added.notice = notice;
+    if (!added.extents.empty()) world_->count(concat("lists: ", name_of(added)));
     ++pending_;
     world_->trace("host ", side, " starts ", name_of(added), " ", operations_.size(), " of ",
-                  params.buffer.size(), " bytes, tag ", params.key.tag);
+                  added.payload().size(), " bytes, tag ", params.key.tag);
     gave_up |= params.what == request_params::kind::close;
     with_engine([&](engine& protocol) { protocol.submit(added); });
     return added;
@@ -166,6 +174,7 @@ class host final : engine_host, immovable {
         !cancelled || world_->now - std::max(done.cancelled_at, away_until_) <= cancel_limit,
         "hang: a cancelled ", name_of(done), " took too long");
     done.check_(done);
+    std::ranges::fill(done.extent_storage, byte_extent{});
     if (done.memory != nullptr) user_memory::take_back(*done.memory);
   }
 

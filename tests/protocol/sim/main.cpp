@@ -39,6 +39,11 @@ constexpr std::array must_happen{
     "link down: every lane is silent",
     "link down: it fell silent while another lane answered",
     "link down: the peer did not confirm a cancelled receive",
+    "lists: read",
+    "lists: recv",
+    "lists: send",
+    "lists: write",
+    "notices",
     "writes and reads that were denied",
 };
 constexpr std::uint64_t long_run = 2000;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <optional>
 
 #include "protocol/sim/host.hpp"
@@ -63,6 +64,13 @@ class window : immovable {
     bool came_in_time = false;  // Whether that write was in place when the grant ended.
   };
 
+  struct notice_state {
+    request_params send;
+    operation* receive = nullptr;
+  };
+
+  static constexpr std::uint64_t notice_space = 2;
+
   void start(slot& target, bool writing, bool cancel) {
     if (target.busy) return;
     check_contents(target);
@@ -72,17 +80,50 @@ class window : immovable {
     params.urgency = world_->rng.urgency();
     params.grant = id_;
     params.address = reinterpret_cast<std::uintptr_t>(target.memory.data());
-    if (out_of_bounds) params.address += exposed_->memory.size();
     target.busy = true;
     target.allowed =
         !out_of_bounds && exposed_->lent && allows(rights_, writing ? access::write : access::read);
     target.coming = world_->rng.next();
-    if (writing && target.allowed) target.known.reset();
     buffer& local = writing ? memory_->lend_filled(target.memory.size(), target.coming)
                             : memory_->lend(target.memory.size(), true);
-    operation& started = user_->submit(
-        params, &local, [this, &target](const operation& done) { used(target, done); });
+    extent_vector extents = shuffled(world_->rng, maybe_split(world_->rng, local.memory));
+    if (writing) fill(extents, target.coming);
+    // Of a list only one extent is out of bounds, so the others may land.
+    if (writing && (target.allowed || !extents.empty())) target.known.reset();
+    if (out_of_bounds) {
+      (extents.empty() ? params.address : extents[world_->rng.below(extents.size())].remote) +=
+          exposed_->memory.size();
+    }
+    const bool noticed = !owner_->is_away() && world_->rng.one_in(3);
+    const notice_state* notice = noticed ? &expect_notice(target, writing) : nullptr;
+    const auto when_done = [this, &target, writing, notice](const operation& done) {
+      // The receive of any other notice has to complete by itself.
+      if (notice != nullptr && done.outcome != success) owner_->cancel_later(*notice->receive);
+      used(target, writing, done);
+    };
+    operation& started =
+        user_->submit(params, &local, when_done, extents, noticed ? &notice->send : nullptr);
     if (cancel) user_->cancel_later(started);
+  }
+
+  /// Posts the receive for the notice of the operation that is about to start on `target`.
+  const notice_state& expect_notice(const slot& target, bool writing) {
+    notice_state& notice = notices_.emplace_back();
+    notice.send.key = {target.coming, notice_space};
+    request_params params = params_for(request_params::kind::recv);
+    params.key = notice.send.key;
+    const auto when_done = [this, &target, writing,
+                            allowed = target.allowed](const operation& done) {
+      if (done.outcome != success) return;
+      world_->count("notices");
+      world_->check(allowed, "a notice came for an access without the right");
+      const bool is_latest = target.coming == done.key.tag;
+      world_->check(!writing || !is_latest || !exposed_->lent ||
+                        user_memory::holds(target.memory, target.coming),
+                    "wrong bytes: a notice came before its write was in place");
+    };
+    notice.receive = &owner_->submit(params, nullptr, when_done);
+    return notice;
   }
 
   void check_contents(const slot& which) const {
@@ -90,7 +131,7 @@ class window : immovable {
                   "wrong bytes: exposed memory changed after a write had completed");
   }
 
-  void used(slot& target, const operation& done) {
+  void used(slot& target, bool writing, const operation& done) {
     target.busy = false;
     if (done.outcome == errc::access_denied) {
       world_->count("writes and reads that were denied");
@@ -98,15 +139,16 @@ class window : immovable {
                     "a rightful access was denied");
     }
     // A write that follows at once is the one that the cancelled bytes could overtake.
-    if (done.outcome == errc::cancelled && done.what == request_params::kind::write) {
+    if (done.outcome == errc::cancelled && writing) {
       user_->after({}, [this, &target] {
         if (world_->injecting_faults) start(target, true, false);
       });
     }
     if (done.outcome != success) return;
     world_->check(target.allowed, "an access succeeded without the right");
-    if (done.what == request_params::kind::read) {
-      world_->check(!target.known || user_memory::holds(done.buffer, *target.known),
+    if (!writing) {
+      world_->check(!target.known || holds(done.memory->memory, done.extent_storage,
+                                           target.memory.size(), *target.known),
                     "wrong bytes: a read");
       return;
     }
@@ -133,6 +175,7 @@ class window : immovable {
   buffer* exposed_;
   std::uint64_t id_ = 0;
   std::array<slot, 2> slots_;
+  std::deque<notice_state> notices_;
   bool revoking_ = false;
 };
 

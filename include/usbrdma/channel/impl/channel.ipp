@@ -3,10 +3,12 @@
 // The bodies for channel/channel.hpp.
 
 #include <usbrdma/channel/detail/connection.hpp>
+#include <usbrdma/channel/detail/explain.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
 
 task<> channel::close() { return close_or_reset(state().shared_from_this()); }
+task<> channel::wait_closed() { return await_end(state().shared_from_this()); }
 const std::string& channel::peer_id() const noexcept { return state().peer_id(); }
 
 void channel::reset() noexcept {
@@ -46,6 +48,14 @@ task<> channel::close_or_reset(std::shared_ptr<detail::connection> closing) {
   const result<> outcome = co_await attempt(plain(bare(*closing, kind::close)));
   closing->reset();
   outcome.value();
+}
+
+task<> channel::await_end(std::shared_ptr<detail::connection> watched) {
+  while (!watched->has_ended()) co_await watched->changed().wait("wait_closed");
+  const errc failure = watched->protocol().failure();
+  if (failure == errc::closed) co_return;
+  throw detail::explain_end(detail::concat("wait_closed on the channel to ", watched->peer_name()),
+                            *watched, failure);
 }
 
 channel detail::in_space(const channel& original, std::uint32_t space) {

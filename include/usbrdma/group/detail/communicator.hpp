@@ -98,6 +98,8 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
   int rank() const noexcept { return rank_; }
   int size() const noexcept { return map_.size(); }
   const topology& map() const noexcept { return map_; }
+  event_loop& loop() const noexcept { return *loop_; }
+  std::uint32_t user_space() const noexcept { return space_; }
   channel_table& peers() noexcept { return peers_; }
   const shared_channels& channels() const noexcept { return channels_; }
   std::string title(int rank) const { return rank_title(rank, map_.name(rank)); }

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include <usbrdma/group/detail/any_source.hpp>
 #include <usbrdma/group/detail/collectives/collectives.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
@@ -40,6 +41,7 @@ group::group(std::shared_ptr<detail::split_context> shared, std::uint32_t number
   detail::event_loop& loop = detail::loop_of(owner);
   auto ranks = std::make_shared<detail::communicator>(loop, rank, std::move(map),
                                                       std::move(channels), 2 * number);
+  any_source_ = detail::make_guarded<detail::any_source>(loop.lock(), ranks);
   state_ = detail::make_guarded<detail::collectives>(loop.lock(), owner, std::move(ranks), timeout);
   comm().start();
 }
@@ -66,6 +68,13 @@ channel& group::peer(int other) const {
   if (std::optional<channel>& found = comm().peers()[other]) return *found;
   throw error(errc::no_lane, detail::concat(comm().title(rank()), " has no link to ",
                                             comm().title(other), ": ", link.problem));
+}
+
+task<message_info> group::match_any(detail::request_params params, const detail::user_list& buffers,
+                                    tag_mask labels) {
+  params.key = {labels.label.value, comm().user_space()};
+  params.ignored_tag_bits = ~labels.mask;
+  return detail::any_source::match(any_source_, params, buffers);
 }
 
 task<> group::perform(const detail::call& request) {

@@ -37,7 +37,7 @@ class tcp_lane final : public lane, source, readiness_listener {
   }
 
   std::size_t send(std::span<const const_bytes> parts) noexcept override {
-    std::array<iovec, 64> vectors;  // NOLINT(*-member-init)
+    std::array<iovec, max_parts> vectors;  // NOLINT(*-member-init)
     ensure(parts.size() <= vectors.size(), "a batch of packets fits one call");
     std::size_t offered = 0;
     for (std::size_t i = 0; i < parts.size(); ++i) {

@@ -29,7 +29,7 @@ struct verbs_parameters {
 /// and direct transfers alike, goes to the device in one call and in that order.
 class verbs_lane final : public lane, public verbs_driver, flusher {
  public:
-  static constexpr std::uint32_t direct_depth = 16;
+  static constexpr std::uint32_t direct_depth = 128;
   static constexpr std::uint32_t send_depth = (2 * pipe_sender::max_in_flight) + direct_depth;
   static constexpr std::uint32_t receive_depth = pipe_shape::most_slots;
 

@@ -28,11 +28,11 @@ class eager_store {
   }
 
   /// Frees a message of `size` bytes, after copying it to `to`, if that is not null.
-  void fetch(handle first, std::size_t size, std::byte* to) noexcept {
+  void fetch(handle first, std::size_t size, extent_cursor* to) noexcept {
     handle block = first;
     for (std::size_t done = 0;; block = next_[block]) {
       const std::size_t count = std::min(size - done, limits::eager_block);
-      if (to != nullptr) copy_bytes({memory_of(block), count}, to + done);
+      if (to != nullptr) to->scatter({memory_of(block), count});
       done += count;
       if (done == size) break;
     }

@@ -1,48 +1,43 @@
 #pragma once
 
-// Tag matching, and the receiver's half of the eager and rendezvous protocols.
+// The receiver's half of the eager and rendezvous protocols.
 
 #include <algorithm>
 #include <vector>
 
 #include <usbrdma/protocol/engine_core.hpp>
 #include <usbrdma/protocol/matching/eager_store.hpp>
+#include <usbrdma/protocol/matching/match_table.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
-/// The receiving side of messages: it matches them with receives, tag by tag and in order, takes in
-/// the large ones, and returns credit.
+/// The receiving side of messages: it matches them with receives, takes in the large ones, and
+/// returns credit.
 class receiver : immovable {
  public:
   explicit receiver(engine_core& core) : core_(&core) {}
 
   /// Starts a receive or a probe, or restarts one whose message was withdrawn.
   void submit(request& recv) {
-    tag_queues& tag = tags_[recv.key];
-    if (unexpected_message* message = tag.unexpected.front()) {
-      if (recv.what == request_params::kind::probe)
-        return answer_probe(recv, message->type, message->size);
-      tag.unexpected.erase(*message);
-      if (tag.unexpected.empty()) tags_.erase(recv.key);
+    if (unexpected_message* message = find_message(recv)) {
+      if (recv.what == request_params::kind::probe) return answer_probe(recv, message->summary());
+      table_.remove(*message);
       return deliver(*message, recv);
     }
     recv.where = request::stage::posted;
-    insert_in_order(tag.posted, recv);
-    ask_for(recv.key);
+    table_.add(recv);
+    recv.is_masked() ? extend_credit() : ask_for(recv.key);
   }
 
-  /// For a channel that is no longer open: whether a whole message waits, which can still be
-  /// received. Offers in front of it are dropped, since their bytes will never come.
-  bool skip_to_whole(const match_key& key) noexcept {
-    tag_queues* tag = tags_.find(key);
-    if (tag == nullptr || tag->unexpected.empty()) return false;
-    for (unexpected_message& message : tag->unexpected) {
-      if (message.offer == 0) return true;
-      tag->unexpected.erase(message);
-      offers_.erase(message.offer);
-      message_pool_.recycle(message);
+  /// For a channel that is no longer open: whether a whole message waits, which `recv` can still
+  /// take. Offers in front of it are dropped, since their bytes will never come.
+  bool skip_to_whole(const request& recv) noexcept {
+    while (unexpected_message* message = find_message(recv)) {
+      if (message->offer == 0) return true;
+      table_.remove(*message);
+      offers_.erase(message->offer);
+      message_pool_.recycle(*message);
     }
-    tags_.erase(key);
     return false;
   }
 
@@ -54,14 +49,10 @@ class receiver : immovable {
   void close_space(std::uint32_t space) {
     if (is_closed(space)) return;
     closed_spaces_.insert(std::ranges::upper_bound(closed_spaces_, space), space);
-    std::vector<match_key> unread;
-    tags_.for_each([&](const match_key& key, const tag_queues& tag) {
-      if (key.space == space && !tag.unexpected.empty()) unread.push_back(key);
-    });
-    for (const match_key& key : unread) {
-      while (unexpected_message* message = tags_.find(key)->unexpected.pop_front())
-        discard(*message);
-      tags_.erase(key);
+    for (envelope& message : table_.messages()) {
+      if (message.key.space != space) continue;
+      table_.remove(message);
+      discard(static_cast<unexpected_message&>(message));
     }
   }
 
@@ -82,9 +73,7 @@ class receiver : immovable {
   bool drop(request& recv) noexcept {
     if (recv.where == request::stage::moving)
       return (*transfers_.find(recv.transfer_id))->message == nullptr;
-    list<request, request>& posted = tags_.find(recv.key)->posted;
-    posted.erase(recv);
-    if (posted.empty()) tags_.erase(recv.key);
+    table_.remove(recv);
     return false;
   }
 
@@ -102,16 +91,17 @@ class receiver : immovable {
     const std::size_t blocks = blocks_for(payload.size());
     used_.blocks += blocks;
     expect(used_.blocks - reported_.blocks <= limits::eager_blocks, "credit of a small message");
-    if (request* recv = next_receive(header.key, header.type, payload.size())) {
-      const errc outcome = check_match(*recv, header.type, payload.size());
-      if (outcome == success) copy_bytes(payload, recv->buffer.data());
+    const message_summary summary{header.key, header.type, payload.size()};
+    if (request* recv = next_receive(summary)) {
+      const errc outcome = check_match(*recv, summary);
+      if (outcome == success) recv->payload().from(0).scatter(payload);
       core_->requests.complete(*recv, outcome);
       return free(blocks, 0);
     }
     if (is_closed(header.key.space)) return free(blocks, 0);
-    unexpected_message& message = make_unexpected(header.key, header.type, payload.size());
+    unexpected_message& message = make_unexpected(summary);
     message.stored = store_.store(payload);
-    tags_[header.key].unexpected.push_back(message);
+    table_.add(message);
   }
 
   void on(const frame::offer& offer) {
@@ -122,12 +112,12 @@ class receiver : immovable {
     } else {
       expect(++used_.offers - reported_.offers <= limits::offers, "credit of an offer");
     }
-    unexpected_message& message = make_unexpected(offer.key, offer.type, offer.size);
+    unexpected_message& message = make_unexpected({offer.key, offer.type, offer.size});
     message.offer = offer.id;
     message.on_credit = offer.wanted == 0;
     offers_[offer.id] = &message;
     place(message);
-    if (offer.wanted != 0) ask_for(offer.key);
+    offer.wanted != 0 ? ask_for(offer.key) : extend_credit();
   }
 
   void on(const frame::withdraw& withdraw) {
@@ -136,10 +126,7 @@ class receiver : immovable {
     unexpected_message& message = **found;
     inbound* transfer = message.transfer;
     if (transfer == nullptr) {
-      list<unexpected_message, unexpected_message>& unexpected =
-          tags_.find(message.key)->unexpected;
-      unexpected.erase(message);
-      if (unexpected.empty()) tags_.erase(message.key);
+      table_.remove(message);
     } else {
       stop(*transfer);
     }
@@ -158,13 +145,15 @@ class receiver : immovable {
     wanted_ = {};
     if (round_ == 0) return;
     free(0, 0);
-    tags_.for_each([this](const match_key& key, const tag_queues&) { ask_for(key); });
+    table_.for_each_tag([this](const match_key& key) { ask_for(key); });
+    extend_credit();
   }
 
-  /// Where a chunk belongs: nowhere, if its transfer has been stopped.
-  bytes destination(const packet_header& chunk) {
+  /// Where a chunk's bytes from `done` on belong: nowhere, if its transfer has been stopped.
+  bytes destination(const packet_header& chunk, std::size_t done) {
     const inbound* transfer = active(chunk);
-    return transfer != nullptr ? transfer->recv->buffer.subspan(chunk.offset, chunk.size) : bytes();
+    if (transfer == nullptr) return {};
+    return transfer->recv->payload().contiguous(chunk.offset + done, chunk.size - done);
   }
 
   void on_chunk(const packet_header& chunk, bool kept) {
@@ -180,19 +169,25 @@ class receiver : immovable {
 
   /// Restarts a receive whose transfer has ended unfinished, now that its buffer is safe.
   void resume(request& recv) {
-    if (recv.cancelled) return core_->requests.complete(recv, errc::cancelled);
+    if (recv.cancelled || !recv.rematches) return core_->requests.complete(recv, errc::cancelled);
     submit(recv);
   }
 
  private:
   struct inbound;
 
-  /// A message that arrived before its receive, or an offer that is not yet fully received.
-  struct unexpected_message : list_node<unexpected_message> {
+  struct message_summary {
     match_key key;
     type_code type;
+    std::uint64_t size;
+  };
+
+  /// A message that arrived before its receive, or an offer that is not yet fully received.
+  struct unexpected_message : envelope {
+    message_summary summary() const noexcept { return {key, type, size}; }
+
+    type_code type;
     std::uint64_t size = 0;
-    std::uint64_t serial = 0;
     std::uint64_t offer = 0;  // Zero if its bytes are here, under `stored`.
     inbound* transfer = nullptr;
     eager_store::handle stored = 0;
@@ -208,61 +203,47 @@ class receiver : immovable {
     bool gave_keys = false;
   };
 
-  /// The posted receives and unexpected messages of one tag. At most one list is non-empty.
-  struct tag_queues {
-    list<request, request> posted;
-    list<unexpected_message, unexpected_message> unexpected;
-  };
-
-  /// Inserts by serial number, which is nearly always at the back. The exception is a receive or a
-  /// message that returns from a stopped transfer.
-  template <class T>
-  static void insert_in_order(list<T, T>& queue, T& item) noexcept {
-    if (queue.empty() || queue.back()->serial < item.serial) return queue.push_back(item);
-    for (T& other : queue) {
-      if (other.serial > item.serial) return queue.insert_before(&other, item);
-    }
-  }
-
-  static errc check_match(request& recv, type_code type, std::uint64_t size) noexcept {
-    recv.found_type = type;
-    recv.found_size = size;
-    if (!recv.type.accepts(type) || size % recv.element_size != 0) return errc::type_mismatch;
-    const bool fits = recv.what == request_params::kind::probe || size <= recv.buffer.size();
+  static errc check_match(request& recv, const message_summary& message) noexcept {
+    recv.found_tag = message.key.tag;
+    recv.found_type = message.type;
+    recv.found_size = message.size;
+    if (!recv.type.accepts(message.type) || message.size % recv.element_size != 0)
+      return errc::type_mismatch;
+    const bool fits =
+        recv.what == request_params::kind::probe || message.size <= recv.payload().size();
     return fits ? success : errc::message_too_long;
   }
 
-  void answer_probe(request& probe, type_code type, std::uint64_t size) noexcept {
-    core_->requests.complete(probe, check_match(probe, type, size));
+  void answer_probe(request& probe, const message_summary& message) noexcept {
+    core_->requests.complete(probe, check_match(probe, message));
   }
 
-  unexpected_message& make_unexpected(const match_key& key, type_code type, std::uint64_t size) {
+  unexpected_message& make_unexpected(const message_summary& summary) {
     unexpected_message& message = message_pool_.make();
-    message.key = key;
-    message.type = type;
-    message.size = size;
+    message.key = summary.key;
+    message.type = summary.type;
+    message.size = summary.size;
     message.serial = ++serials_;
     return message;
   }
 
+  unexpected_message* find_message(const request& recv) noexcept {
+    return static_cast<unexpected_message*>(table_.find_message(recv));
+  }
+
   /// Takes the first receive for a message, after answering the probes that wait in front of it.
-  request* next_receive(const match_key& key, type_code type, std::uint64_t size) noexcept {
-    tag_queues* tag = tags_.find(key);
-    if (tag == nullptr || tag->posted.empty()) return nullptr;
-    request* recv = tag->posted.pop_front();
-    for (; recv != nullptr && recv->what == request_params::kind::probe;
-         recv = tag->posted.pop_front()) {
-      answer_probe(*recv, type, size);
+  request* next_receive(const message_summary& message) noexcept {
+    while (request* recv = table_.take_receive(message.key)) {
+      if (recv->what != request_params::kind::probe) return recv;
+      answer_probe(*recv, message);
     }
-    if (tag->posted.empty()) tags_.erase(key);
-    return recv;
+    return nullptr;
   }
 
   void place(unexpected_message& message) {
-    if (request* recv = next_receive(message.key, message.type, message.size))
-      return deliver(message, *recv);
+    if (request* recv = next_receive(message.summary())) return deliver(message, *recv);
     if (is_closed(message.key.space)) return discard(message);
-    insert_in_order(tags_[message.key].unexpected, message);
+    table_.add(message);
   }
 
   /// Gives back the credit of a message that is in no queue. Its send succeeds.
@@ -272,16 +253,17 @@ class receiver : immovable {
   }
 
   /// Frees a small message, after copying it to `to`, if that is not null.
-  void take_stored(unexpected_message& message, std::byte* to) {
+  void take_stored(unexpected_message& message, extent_cursor* to) {
     store_.fetch(message.stored, message.size, to);
     free(blocks_for(message.size), 0);
     message_pool_.recycle(message);
   }
 
   void deliver(unexpected_message& message, request& recv) {
-    const errc outcome = check_match(recv, message.type, message.size);
+    const errc outcome = check_match(recv, message.summary());
     if (message.offer == 0) {
-      take_stored(message, outcome == success ? recv.buffer.data() : nullptr);
+      extent_cursor to = recv.payload().from(0);
+      take_stored(message, outcome == success ? &to : nullptr);
     } else if (outcome == success && message.size > 0) {
       return accept(message, recv);
     } else {
@@ -291,10 +273,12 @@ class receiver : immovable {
   }
 
   void accept(unexpected_message& message, request& recv) {
-    const bytes target = recv.buffer.first(message.size);
+    const bytes target = recv.payload().contiguous(0, message.size);
+    // An accept names one address, so a message for several buffers comes through the pipes.
+    const bool is_contiguous = target.size() == message.size;
     key_set keys;
     for (const auto& each : core_->sessions.all()) {
-      if (!each->takes_data() || each->traits().max_direct == 0) continue;
+      if (!is_contiguous || !each->takes_data() || each->traits().max_direct == 0) continue;
       const registration* entry = each->carrier().registration_for(target, region_use::peer_writes);
       if (entry != nullptr) keys.add({each->id(), entry->remote_key});
     }
@@ -309,6 +293,7 @@ class receiver : immovable {
     const auto address = transfer.gave_keys ? reinterpret_cast<std::uintptr_t>(target.data()) : 0;
     core_->stream.put(frame::accept{message.offer, transfer.id, address},
                       std::as_bytes(keys.entries()));
+    recv.on_matched();
   }
 
   inbound* active(const packet_header& chunk) {
@@ -340,8 +325,25 @@ class receiver : immovable {
   void close_offer(unexpected_message& message, bool taken) {
     core_->stream.put(frame::done{message.offer, taken ? 1U : 0U});
     offers_.erase(message.offer);
-    if (message.on_credit) free(0, 1);
+    if (message.on_credit) free_offer();
     message_pool_.recycle(message);
+  }
+
+  void free_offer() {
+    if (extra_offers_ == 0) return free(0, 1);
+    --extra_offers_;
+    extend_credit();
+  }
+
+  /// A `want` names one tag, so it cannot serve a masked receive. While one waits and the sender
+  /// has no credit for offers, this returns the credit of offers that are still held.
+  void extend_credit() {
+    const bool is_stuck = round_ != 0 && table_.has_masked_receive() &&
+                          used_.offers - freed_.offers == limits::offers;
+    if (!is_stuck) return;
+    const std::size_t count = std::min(limits::offers / 4, limits::extra_offers - extra_offers_);
+    extra_offers_ += count;
+    free(0, count);
   }
 
   void free(std::size_t blocks, std::size_t offers) {
@@ -360,14 +362,13 @@ class receiver : immovable {
   void ask_for(const match_key& key) {
     if (round_ == 0 || wanted_.find(key) != nullptr || wanted_.size() >= limits::wanted_tags)
       return;
-    const tag_queues* tag = tags_.find(key);
-    if (tag == nullptr || tag->posted.empty()) return;
+    if (!table_.has_exact_receive(key)) return;
     wanted_[key] = true;
     core_->stream.put(frame::want{key, round_});
   }
 
   engine_core* core_;
-  flat_map<match_key, tag_queues> tags_;
+  match_table table_;
   eager_store store_;
   pool<unexpected_message> message_pool_{limits::eager_blocks};
   std::uint64_t serials_ = 0;
@@ -381,6 +382,7 @@ class receiver : immovable {
   frame::credit used_{};
   frame::credit freed_{};
   frame::credit reported_{};
+  std::size_t extra_offers_ = 0;  // Held, though `freed_` counts them.
   flat_map<match_key, bool> wanted_;
   std::uint64_t round_ = 0;
 };

@@ -17,6 +17,11 @@ class sender final : transfer_owner, immovable {
   void submit(request& send) {
     if (send.urgency == priority::urgent) core_->stripes.note_urgency();
     if (waiting_.empty() && try_start(send)) return core_->stripes.try_send_inline();
+    enqueue(send);
+  }
+
+  /// Leaves a send for the next pump. Unlike `submit`, this is safe while a session delivers.
+  void enqueue(request& send) noexcept {
     send.where = request::stage::waiting;
     waiting_.push_back(send);
   }
@@ -55,7 +60,7 @@ class sender final : transfer_owner, immovable {
     outbound* offer = find(accept.offer);
     if (offer == nullptr || offer->withdrawn) return;
     const bool expected =
-        offer->halted && !offer->next_route && !offer->taken && !offer->local.empty();
+        offer->halted && !offer->next_route && !offer->taken && offer->local.size() > 0;
     expect(expected, "offer in an accept");
     offer->next_route = next;
     advance(*offer);
@@ -144,7 +149,7 @@ class sender final : transfer_owner, immovable {
   bool has_offer_credit() const noexcept { return used_.offers - freed_.offers < limits::offers; }
 
   bool can_go_eagerly(const request& send) const noexcept {
-    const std::size_t size = send.buffer.size();
+    const std::size_t size = send.payload().size();
     // The stream has no priorities, so bulk stays out of it unless it is tiny.
     const std::size_t limit = send.urgency == priority::bulk ? 1024 : limits::eager_message;
     return size <= limit && used_.blocks - freed_.blocks + blocks_for(size) <= limits::eager_blocks;
@@ -157,7 +162,7 @@ class sender final : transfer_owner, immovable {
       park(send);
     } else if (can_go_eagerly(send)) {
       if (!core_->stream.try_put(send)) return false;
-      used_.blocks += blocks_for(send.buffer.size());
+      used_.blocks += blocks_for(send.payload().size());
     } else if (has_offer_credit()) {
       offer(send, false);
     } else if (tag != nullptr) {
@@ -196,14 +201,14 @@ class sender final : transfer_owner, immovable {
     entry.send = &send;
     entry.owner = this;
     entry.urgency = send.urgency;
-    entry.local = send.buffer;
+    entry.local = send.payload();
     entry.keys = &entry.route_keys;
     entry.halted = true;
     offers_[entry.id] = &entry;
     send.where = request::stage::moving;
     if (!wanted) ++used_.offers;
     core_->stream.put(
-        frame::offer{send.key, send.type, send.buffer.size(), entry.id, wanted ? 1U : 0U});
+        frame::offer{send.key, send.type, entry.local.size(), entry.id, wanted ? 1U : 0U});
   }
 
   void withdraw(outbound& offer) {

@@ -17,9 +17,10 @@ class lane_session;
 /// What the sessions tell the engine. Each call that brings input may throw `violation`.
 class session_events {
  public:
-  /// Where the whole payload belongs, or nothing to drop it. It is asked anew for each part that
-  /// arrives, so nobody holds a pointer into a buffer that a cancellation gives back.
-  virtual bytes destination(lane_session& from, const packet_header& header) = 0;
+  /// Where the payload belongs from byte `done` on, as far as that is contiguous, or nothing to
+  /// drop it. It is asked anew for each part that arrives, so nobody holds a pointer into a buffer
+  /// that a cancellation gives back.
+  virtual bytes destination(lane_session& from, const packet_header& header, std::size_t done) = 0;
 
   /// Offers a complete segment that is still in the lane's buffer. True if the engine has consumed
   /// it there, and false if it must be copied to its `destination`.
@@ -157,12 +158,14 @@ class lane_session final : lane_sink, immovable {
   /// The fragments in flight, oldest first.
   const list<fragment, fragment>& fragments() const noexcept { return fragments_; }
   std::size_t fragment_count() const noexcept { return fragment_count_; }
+  std::size_t extent_count() const noexcept { return extent_count_; }
   std::size_t on_device() const noexcept { return on_device_; }
 
   void begin_fragment(fragment& part) noexcept {
     begin_waiting();
     fragments_.push_back(part);
     ++fragment_count_;
+    extent_count_ += part.extents;
     (part.parent->is_read() ? metrics_.inbound : metrics_.outbound).on_sent(part.size, *now_);
   }
 
@@ -172,22 +175,23 @@ class lane_session final : lane_sink, immovable {
     (is_read ? metrics_.bytes_received : metrics_.bytes_sent) += part.size;
     fragments_.erase(part);
     --fragment_count_;
+    extent_count_ -= part.extents;
   }
 
   /// Gives up the fragments of a session whose failover has settled.
   list<fragment, fragment> take_fragments() noexcept { return std::move(fragments_); }
 
   void queue_read(const packet_header& header, fragment& part) {
-    reads_.push(&part);
+    reads_.push({&part, header.size});
     queue(header);
   }
 
-  /// The fragment that `reply` answers. Replies come in the order of their reads.
-  fragment& answered_by(const packet_header& reply) {
+  /// The read that `reply` answers. Replies come in the order of their reads.
+  pending_read answered_by(const packet_header& reply) {
     expect(!reads_.empty(), "reply to no read");
-    fragment& part = *reads_.front();
-    expect(reply.size == (reply.has(packet_flag::refused) ? 0 : part.size), "reply size");
-    return part;
+    const pending_read read = reads_.front();
+    expect(reply.size == (reply.has(packet_flag::refused) ? 0 : read.size), "reply size");
+    return read;
   }
 
   /// Whether the peer's engine, or the device, owes an answer at once.
@@ -247,7 +251,9 @@ class lane_session final : lane_sink, immovable {
     silence_.note_activity();
   }
 
-  bytes destination() { return events_->destination(*this, reader_.header()); }
+  bytes destination() {
+    return events_->destination(*this, reader_.header(), reader_.payload_fill());
+  }
 
   void receive(const_bytes data) noexcept override {
     guarded([&] {
@@ -306,9 +312,9 @@ class lane_session final : lane_sink, immovable {
   }
 
   bytes landing() noexcept override {
-    bytes whole;
-    if (reader_.has_header()) guarded([&] { whole = destination(); });
-    return reader_.rest_of(whole);
+    bytes place;
+    if (reader_.has_header()) guarded([&] { place = destination(); });
+    return place;
   }
 
   void landed(std::size_t count) noexcept override {
@@ -358,8 +364,9 @@ class lane_session final : lane_sink, immovable {
 
   list<fragment, fragment> fragments_;
   std::size_t fragment_count_ = 0;
+  std::size_t extent_count_ = 0;
   std::size_t on_device_ = 0;
-  fifo<fragment*> reads_{64};
+  fifo<pending_read> reads_{64};
 
   lane_metrics metrics_;
   silence_detector silence_;

@@ -27,25 +27,25 @@ class packet_reader {
     return true;
   }
 
-  /// Moves payload bytes from the front of `data` to their place in `whole`, or drops them if that
-  /// is empty. True if the payload is now complete.
-  bool read_payload(const_bytes& data, bytes whole) noexcept {
-    const std::size_t count = std::min(data.size(), header_.payload_size() - payload_fill_);
-    if (whole.empty()) {
+  /// How much of the payload has arrived.
+  std::size_t payload_fill() const noexcept { return payload_fill_; }
+
+  /// Moves payload bytes from the front of `data` to `place`, as far as that reaches, or drops them
+  /// if it is empty. True if the payload is now complete.
+  bool read_payload(const_bytes& data, bytes place) noexcept {
+    const std::size_t wanted =
+        place.empty() ? header_.payload_size() - payload_fill_ : place.size();
+    const std::size_t count = std::min(data.size(), wanted);
+    if (place.empty()) {
       kept_ = false;
     } else {
-      copy_bytes(data.first(count), whole.data() + payload_fill_);
+      copy_bytes(data.first(count), place.data());
     }
     data = data.subspan(count);
     return advance(count);
   }
 
-  /// The part of `whole` that is still to be filled. `advance` counts the bytes that were put
-  /// there.
-  bytes rest_of(bytes whole) const noexcept {
-    return whole.empty() ? whole : whole.subspan(payload_fill_);
-  }
-
+  /// Counts payload bytes that are in their place. True if the payload is now complete.
   bool advance(std::size_t count) noexcept {
     payload_fill_ += count;
     partial_progress_ = true;

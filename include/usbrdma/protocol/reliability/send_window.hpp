@@ -45,7 +45,7 @@ class send_window {
     std::size_t count = 0;
     std::size_t offered = 0;
     std::size_t skip = partly_;
-    for (std::uint64_t number = written_; number != packets_.next() && count + 2 <= max_parts;
+    for (std::uint64_t number = written_; number != packets_.next() && count + 2 <= parts_.size();
          ++number) {
       for (const const_bytes part : {bytes_of(packets_[number].header), packets_[number].payload}) {
         const std::size_t skipped = std::min(skip, part.size());
@@ -118,8 +118,6 @@ class send_window {
   }
 
  private:
-  static constexpr std::size_t max_parts = 64;
-
   fifo<packet> packets_{256};
   std::uint64_t written_ = 0;  // Packets that the lane has taken whole,
   std::size_t partly_ = 0;     // and bytes of the next.
@@ -127,7 +125,7 @@ class send_window {
   std::uint64_t last_prompt_ = 0;  // The ack that covers the last prompt, and lazy, packet.
   std::uint64_t last_lazy_ = 0;
   std::size_t lazy_bytes_ = 0;
-  std::array<const_bytes, max_parts> parts_;  // A local would be cleared on every call.
+  std::array<const_bytes, lane::max_parts> parts_;  // A local would be cleared on every call.
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

@@ -34,10 +34,11 @@ class outgoing_stream : immovable {
   /// Adds a small message, unless that would leave control frames no room.
   bool try_put(request& send) {
     const frame::message body{send.key, send.type};
-    const std::size_t size = frame_size(sizeof body + send.buffer.size());
+    const scattered_bytes payload = send.payload();
+    const std::size_t size = frame_size(sizeof body + payload.size());
     std::byte* room = overflow_.empty() ? reserve(size, control_reserve) : nullptr;
     if (room == nullptr) return false;
-    encode(room, body, send.buffer);
+    payload.from(0).gather(encode(room, body, payload.size()));
     send.where = request::stage::copied;
     send.segment = segments_.next() - 1;
     flush_segments_ = segments_.next();
@@ -56,7 +57,7 @@ class outgoing_stream : immovable {
       overflow_.resize(overflow_.size() + size);
       room = &overflow_[overflow_.size() - size];
     }
-    encode(room, body, tail);
+    copy_bytes(tail, encode(room, body, tail.size()).data());
   }
 
   /// The bytes of control frames that wait for room.
@@ -113,14 +114,15 @@ class outgoing_stream : immovable {
  private:
   static constexpr std::size_t control_reserve = std::size_t{64} << 10;
 
+  /// Writes a frame but for its tail, and returns the place for that.
   template <wire_struct Body>
-  static void encode(std::byte* to, const Body& body, const_bytes tail) noexcept {
-    const std::size_t size = sizeof body + tail.size();
+  static bytes encode(std::byte* to, const Body& body, std::size_t tail_size) noexcept {
+    const std::size_t size = sizeof body + tail_size;
     const frame_header header{.kind = Body::kind, .size = static_cast<std::uint32_t>(size)};
     std::memset(to + frame_size(size) - 8, 0, 8);
     std::memcpy(to, &header, sizeof header);
     std::memcpy(to + sizeof header, &body, sizeof body);
-    copy_bytes(tail, to + sizeof header + sizeof body);
+    return {to + sizeof header + sizeof body, tail_size};
   }
 
   /// Reserves `size` contiguous bytes in the ring if `spare` more could follow, or returns null.

@@ -91,15 +91,10 @@ class grant_table : immovable {
     forget(found->second);
   }
 
-  /// The memory that a write or read names, or nothing if no grant allows it.
-  bytes memory_for(const packet_header& header, access needed) const {
-    expect(header.size > 0, "size of a write or read");
-    const auto found = grants_.find(header.id);
-    if (found == grants_.end() || !found->second.open || !allows(found->second.rights, needed))
-      return {};
-    const bytes memory = found->second.memory;
-    const std::uint64_t offset = header.offset - reinterpret_cast<std::uintptr_t>(memory.data());
-    return fits(offset, header.size, memory.size()) ? memory.subspan(offset, header.size) : bytes();
+  /// Where a write's bytes from `done` on belong: nowhere, if no grant allows it.
+  bytes destination(const packet_header& write, std::size_t done) const {
+    const bytes memory = memory_for(write, access::write);
+    return memory.empty() ? memory : memory.subspan(done);
   }
 
   static void on_write(lane_session& over, bool kept) {
@@ -138,6 +133,17 @@ class grant_table : immovable {
     exposure* grant;
     session_registration key;
   };
+
+  /// The memory that a write or read names, or nothing if no grant allows it.
+  bytes memory_for(const packet_header& header, access needed) const {
+    expect(header.size > 0, "size of a write or read");
+    const auto found = grants_.find(header.id);
+    if (found == grants_.end() || !found->second.open || !allows(found->second.rights, needed))
+      return {};
+    const bytes memory = found->second.memory;
+    const std::uint64_t offset = header.offset - reinterpret_cast<std::uintptr_t>(memory.data());
+    return fits(offset, header.size, memory.size()) ? memory.subspan(offset, header.size) : bytes();
+  }
 
   void register_with(exposure& grant, lane_session& over) {
     if (!grant.open || grant.memory.empty() || over.traits().max_direct == 0) return;

@@ -2,9 +2,10 @@
 
 // The initiator of one-sided writes and reads.
 
+#include <algorithm>
 #include <map>
 
-#include <usbrdma/protocol/engine_core.hpp>
+#include <usbrdma/protocol/matching/sender.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -13,10 +14,10 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 /// lane. Elsewhere the peer's engine checks.
 class initiator final : transfer_owner, immovable {
  public:
-  explicit initiator(engine_core& core) : core_(&core) {}
+  initiator(engine_core& core, sender& notices) : core_(&core), notices_(&notices) {}
 
   void submit(request& origin) {
-    if (origin.buffer.empty()) return core_->requests.complete(origin, success);
+    if (origin.payload().size() == 0) return succeed(origin);
     const bool is_write = origin.what == request_params::kind::write;
     const auto found = grants_.find(origin.grant);
     known_grant* grant = found != grants_.end() ? &found->second : nullptr;
@@ -28,7 +29,7 @@ class initiator final : transfer_owner, immovable {
     work.owner = this;
     work.what = is_write ? transfer::kind::write : transfer::kind::read;
     work.urgency = origin.urgency;
-    work.local = origin.buffer;
+    work.local = origin.payload();
     work.target = origin.grant;
     work.address = origin.address;
     work.origin = &origin;
@@ -98,9 +99,13 @@ class initiator final : transfer_owner, immovable {
   };
 
   struct known_grant {
-    bool allows(const request_params& origin, access needed) const noexcept {
-      return !revoked && detail::allows(rights, needed) &&
-             fits(origin.address - address, origin.buffer.size(), size);
+    bool allows(const request& origin, access needed) const noexcept {
+      if (revoked || !detail::allows(rights, needed)) return false;
+      const std::uint64_t start = origin.address - address;
+      if (origin.extents.empty()) return fits(start, origin.buffer.size(), size);
+      return std::ranges::all_of(origin.extents, [&](const byte_extent& each) {
+        return fits(start + each.remote, each.local.size(), size);
+      });
     }
 
     std::uint64_t address = 0;
@@ -120,9 +125,10 @@ class initiator final : transfer_owner, immovable {
 
   void on_drained(transfer& drained) override {
     auto& work = static_cast<rma_op&>(drained);
-    if (work.origin != nullptr) {
-      const errc failure = work.denied ? errc::access_denied : errc::cancelled;
-      core_->requests.complete(*work.origin, work.halted ? failure : success);
+    if (work.origin != nullptr && work.halted) {
+      core_->requests.complete(*work.origin, work.denied ? errc::access_denied : errc::cancelled);
+    } else if (work.origin != nullptr) {
+      succeed(*work.origin);
     }
     if (work.grant != nullptr) {
       work.grant->ops.erase(work);
@@ -132,6 +138,15 @@ class initiator final : transfer_owner, immovable {
     ops_.recycle(work);
   }
 
+  /// Every byte is in place, and no copy of one can still land. So a notice may take any lane.
+  void succeed(request& origin) {
+    if (origin.notice == nullptr) return core_->requests.complete(origin, success);
+    if (origin.cancelled) return core_->requests.complete(origin, errc::cancelled);
+    static_cast<request_params&>(origin) = *std::exchange(origin.notice, nullptr);
+    origin.extents = {};
+    notices_->enqueue(origin);
+  }
+
   void confirm_if_unused(std::uint64_t id, const known_grant& grant) {
     if (!grant.revoked || !grant.ops.empty()) return;
     grants_.erase(id);
@@ -139,6 +154,7 @@ class initiator final : transfer_owner, immovable {
   }
 
   engine_core* core_;
+  sender* notices_;
   pool<rma_op> ops_{128};
   grace_list<rma_op> cancelling_;
   std::map<std::uint64_t, known_grant> grants_;

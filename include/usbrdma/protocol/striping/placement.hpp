@@ -48,7 +48,7 @@ class fragment_planner {
   fragment_planner(const session_set& sessions, const transfer& work, double slack, time_point now)
       : sessions_(&sessions), work_(&work), slack_(slack), now_(now) {}
 
-  /// A lane and a size for the front of `run` contiguous bytes, with `backlog` bytes waiting in
+  /// A lane and a size for the front of `run` consecutive bytes, with `backlog` bytes waiting in
   /// all. It chooses none if every lane is full, or would finish later than one that is.
   choice choose(std::uint64_t run, std::uint64_t backlog) const {
     const lane_session* quickest = nullptr;
@@ -75,7 +75,9 @@ class fragment_planner {
   /// A longer queue is out of the CPU cache by the time it is read, so a fast lane queues only this
   /// much, or a millisecond's worth if that is more.
   static constexpr std::size_t cached_queue = std::size_t{1} << 20;
-  static constexpr std::size_t most_fragments = 64;
+  static constexpr std::size_t most_fragments = 256;
+  /// Each extent is a packet, so this keeps a session well within `limits::packets`.
+  static constexpr std::size_t most_extents = 1024;
   /// Below this much time on the wire, a fragment is not worth its system call.
   static constexpr double shortest_fragment = 20e-6;
 
@@ -131,6 +133,7 @@ class fragment_planner {
 
   bool has_room(const lane_session& which) const noexcept {
     return !which.blocked() && which.fragment_count() < most_fragments &&
+           which.extent_count() < most_extents &&
            estimator(which).in_flight() + (full_fragment(which) / 2) <= window(which);
   }
 
@@ -149,7 +152,8 @@ class fragment_planner {
     const session_rkey* key =
         able && work_->keys != nullptr ? work_->keys->find(which.id()) : nullptr;
     if (key == nullptr) return {.over = &which};
-    const registration* local = which.carrier().registration_for(work_->local, region_use::local);
+    const registration* local =
+        which.carrier().registration_for(work_->memory_to_register(), region_use::local);
     if (local != nullptr && work_->is_read() && !local->writable) local = nullptr;
     return {.over = &which, .local = local, .remote_key = key->key};
   }

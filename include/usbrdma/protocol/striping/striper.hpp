@@ -20,7 +20,7 @@ class striper : immovable {
 
   /// The transfer must not be empty, and none of it may be in flight.
   void start(transfer& work) noexcept {
-    ensure(work.in_flight == 0 && !work.local.empty(),
+    ensure(work.in_flight == 0 && work.local.size() > 0,
            "a transfer starts afresh, with bytes to move");
     work.next = work.turn = 0;
     work.halted = work.denied = false;
@@ -40,11 +40,13 @@ class striper : immovable {
   /// Frees a halted transfer's buffer without the peer's help. It is safe when no session is
   /// fencing.
   void abandon(transfer& work) {
+    // Replies to a halted read are dropped, so only a device could still fill its buffer.
+    if (work.is_read() && work.on_devices == 0) return;
     for (const auto& each : sessions_->all()) {
       for (const fragment& part : each->fragments()) {
         if (part.parent != &work) continue;
         const bool is_write = work.what == transfer::kind::write;
-        if (part.awaits_device || is_write)
+        if (part.on_device > 0 || is_write)
           sessions_->fail(*each, {"a cancelled transfer was stuck in it"});
         if (is_write) sessions_->make_barrier(*each);
       }
@@ -79,14 +81,11 @@ class striper : immovable {
 
   void on_acknowledged(lane_session& over, const packet& sent) {
     if (sent.part == nullptr) return;
-    sent.part->awaits_peer = false;
-    sent.part->arrived = true;
-    advance(over, *sent.part);
+    on_arrived(over, *sent.part, sent.header.size);
   }
 
   void on_direct_complete(lane_session& over, fragment& part) {
-    part.awaits_device = false;
-    --part.parent->on_devices;
+    if (--part.on_device == 0) --part.parent->on_devices;
     advance(over, part);
   }
 
@@ -97,21 +96,21 @@ class striper : immovable {
     deny(*sent[header.id].part->parent);
   }
 
-  /// Where the bytes of a reply belong: nowhere, once its read has been halted.
-  static bytes destination(lane_session& over, const packet_header& reply) {
-    const fragment& part = over.answered_by(reply);
-    return part.parent->halted ? bytes() : part.parent->local.subspan(part.offset, part.size);
+  /// Where a reply's bytes from `done` on belong: nowhere, once its read has been halted.
+  static bytes destination(lane_session& over, const packet_header& reply, std::size_t done) {
+    const auto [part, size] = over.answered_by(reply);
+    if (part->parent->halted) return {};
+    return part->parent->local.contiguous(part->offset + part->arrived + done, size - done);
   }
 
   void on_reply(lane_session& over, const packet_header& reply) {
-    fragment& part = over.answered_by(reply);
-    if (reply.has(packet_flag::refused)) deny(*part.parent);
-    part.awaits_peer = false;
-    advance(over, part);
+    const auto [part, size] = over.answered_by(reply);
+    if (reply.has(packet_flag::refused)) deny(*part->parent);
+    on_arrived(over, *part, size);
   }
 
   /// The receiver must get each segment and chunk exactly once, so only those that did not arrive
-  /// go again. A one-sided fragment goes again unless it was answered: that does no harm, and a
+  /// go again. A one-sided packet goes again unless it was answered: that does no harm, and a
   /// denial may have been lost.
   void on_session_settled(lane_session& dead, std::uint64_t count) {
     const fifo<packet>& sent = dead.window().packets();
@@ -120,15 +119,15 @@ class striper : immovable {
       const packet& entry = sent[number];
       if (entry.header.kind == packet_kind::segment) {
         arrived ? stream_->on_acknowledged(entry.header.id) : stream_->replay(entry.header.id);
-      } else if (entry.part != nullptr && entry.header.kind != packet_kind::write) {
-        entry.part->arrived = arrived;
+      } else if (arrived && entry.part != nullptr && entry.header.kind != packet_kind::write) {
+        entry.part->arrived += entry.header.size;
       }
     }
     list<fragment, fragment> stranded = dead.take_fragments();
     while (fragment* part = stranded.pop_front()) {
       transfer& work = *part->parent;
-      if (part->awaits_device) --work.on_devices;
-      if (part->arrived || work.halted) {
+      if (part->on_device > 0) --work.on_devices;
+      if (part->has_arrived() || work.halted) {
         fragments_.recycle(*part);
       } else {
         requeue(*part);
@@ -141,10 +140,19 @@ class striper : immovable {
   /// A transfer gives way to the next of its priority after this much, so none waits behind a huge
   /// one.
   static constexpr std::uint64_t turn_bytes = std::uint64_t{4} << 20;
+  /// An extent counts for at least this much of a turn, since a smaller one takes hardly less time.
+  static constexpr std::uint64_t least_extent_cost = 1024;
+  /// A smaller fragment waits for the end of the pump, to share a system call with others.
+  static constexpr std::size_t batched_below = std::size_t{64} << 10;
   /// One fragment in this many goes to the lowest priority that waits, so that it is never starved.
   static constexpr unsigned lowest_priority_interval = 16;
   static constexpr double normal_slack = 3e-3;
   static constexpr double urgent_slack = 0.6e-3;
+
+  struct fragment_shape {
+    std::size_t size = 0;
+    std::size_t extents = 0;
+  };
 
   std::uint64_t& backlog_of(const transfer& work) noexcept { return backlog_[work.is_read()]; }
 
@@ -191,7 +199,7 @@ class striper : immovable {
             fragment_planner(*sessions_, *work, slack, *now_).choose(run, backlog_[direction]);
         if (way.over == nullptr) break;
         ++fragments_sent_;
-        send(cut(*work, way.size), way);
+        send(cut(*work, shape_for(*work, way)), way);
       }
     }
   }
@@ -205,10 +213,34 @@ class striper : immovable {
     return found;
   }
 
-  fragment& cut(transfer& work, std::size_t size) {
+  /// As much of the planned size as one fragment can carry. It ends where an extent does, unless
+  /// the first is too long.
+  static fragment_shape shape_for(const transfer& work, const fragment_planner::choice& way) {
+    if (!work.local.is_list()) return {way.size, 1};
+    lane_session& over = *way.over;
+    const bool direct = way.local != nullptr;
+    const std::size_t room = direct ? over.traits().direct_depth - over.on_device() : SIZE_MAX;
+    // The buffers of a message can lie in different regions, and a fragment has one local key.
+    const bool keys_may_differ = direct && work.local.enclosing().empty();
+    extent_cursor cursor = work.local.from(work.front());
+    fragment_shape shape{cursor.take(way.size).local.size(), 1};
+    while (shape.size < way.size && shape.extents < std::min(room, fragment::max_extents)) {
+      const bytes next = cursor.take(SIZE_MAX).local;
+      if (next.size() > way.size - shape.size) break;
+      if (keys_may_differ && over.carrier().registration_for(next, region_use::local) != way.local)
+        break;
+      shape.size += next.size();
+      ++shape.extents;
+    }
+    return shape;
+  }
+
+  fragment& cut(transfer& work, fragment_shape shape) {
+    const std::size_t size = shape.size;
     fragment& part = fragments_.make();
     part.parent = &work;
     part.size = size;
+    part.extents = shape.extents;
     if (fragment* replay = work.replays.front()) {
       part.offset = std::exchange(replay->offset, replay->offset + size);
       replay->size -= size;
@@ -218,7 +250,7 @@ class striper : immovable {
     }
     ++work.in_flight;
     work.unsent -= size;
-    work.turn += size;
+    work.turn += std::max<std::uint64_t>(size, shape.extents * least_extent_cost);
     backlog_of(work) -= size;
     if (work.unsent == 0 || work.turn >= turn_bytes) {
       work.turn = 0;
@@ -228,44 +260,72 @@ class striper : immovable {
     return part;
   }
 
-  void send(fragment& part, const fragment_planner::choice& way) {
-    transfer& work = *part.parent;
+  static void send(fragment& part, const fragment_planner::choice& way) {
+    const transfer& work = *part.parent;
     lane_session& over = *way.over;
-    const bytes local = work.local.subspan(part.offset, part.size);
+    const bool direct = way.local != nullptr;
     over.begin_fragment(part);
-    part.awaits_device = way.local != nullptr;
-    part.awaits_peer = !part.awaits_device || work.what == transfer::kind::message;
-    if (part.awaits_device) {
-      ++work.on_devices;
-      over.post({.what = work.is_read() ? direct_transfer::way::read : direct_transfer::way::write,
-                 .local = local,
-                 .local_key = way.local->local_key,
-                 .remote_key = way.remote_key,
-                 .remote_address = work.address + part.offset,
-                 .cookie = &part});
+    part.awaits_peer = !direct || work.what == transfer::kind::message;
+    if (direct) {
+      part.on_device = part.extents;
+      ++part.parent->on_devices;
     }
-    if (!part.awaits_peer) return;
+    extent_cursor cursor = work.local.from(part.offset);
+    for (std::size_t left = part.size; left > 0;) {
+      const byte_extent next = cursor.take(left);
+      left -= next.local.size();
+      direct ? post(part, next, way) : queue(over, part, next, left == 0);
+    }
+    if (direct && part.awaits_peer) {
+      over.queue({.kind = packet_kind::placed,
+                  .flags = packet_flag::prompt,
+                  .size = static_cast<std::uint32_t>(part.size),
+                  .id = work.target,
+                  .offset = part.offset},
+                 {}, &part);
+    }
+    if (part.awaits_peer && !work.is_read() && (direct || part.size >= batched_below))
+      over.transmit();
+  }
 
+  static void post(fragment& part, const byte_extent& extent, const fragment_planner::choice& way) {
+    const transfer& work = *part.parent;
+    way.over->post(
+        {.what = work.is_read() ? direct_transfer::way::read : direct_transfer::way::write,
+         .local = extent.local,
+         .local_key = way.local->local_key,
+         .remote_key = way.remote_key,
+         .remote_address = work.address + extent.remote,
+         .cookie = &part});
+  }
+
+  /// Only the last packet of a fragment asks for an acknowledgement, which covers them all.
+  static void queue(lane_session& over, fragment& part, const byte_extent& extent, bool is_last) {
+    const transfer& work = *part.parent;
     packet_header header{.kind = packet_kind::write,
-                         .flags = packet_flag::prompt,
-                         .size = static_cast<std::uint32_t>(part.size),
+                         .flags = is_last ? packet_flag::prompt : std::uint8_t{0},
+                         .size = static_cast<std::uint32_t>(extent.local.size()),
                          .id = work.target,
-                         .offset = work.address + part.offset};
+                         .offset = work.address + extent.remote};
     if (work.is_read()) {
       header.kind = packet_kind::read;
       return over.queue_read(header, part);
     }
     if (work.what == transfer::kind::message) {
-      header.kind = part.awaits_device ? packet_kind::placed : packet_kind::chunk;
-      header.offset = part.offset;
+      header.kind = packet_kind::chunk;
+      header.offset = extent.offset;
     }
-    over.queue(header, local.first(header.payload_size()), &part);
-    // Small writes share a system call at the end of the pump.
-    if (part.awaits_device || part.size >= 4096) over.transmit();
+    over.queue(header, extent.local, &part);
+  }
+
+  void on_arrived(lane_session& over, fragment& part, std::size_t count) {
+    part.arrived += count;
+    part.awaits_peer = !part.has_arrived();
+    advance(over, part);
   }
 
   void advance(lane_session& over, fragment& part) {
-    if (part.awaits_peer || part.awaits_device) return;
+    if (part.awaits_peer || part.on_device > 0) return;
     transfer& work = *part.parent;
     over.end_fragment(part);
     fragments_.recycle(part);
@@ -278,6 +338,8 @@ class striper : immovable {
 
   void requeue(fragment& part) noexcept {
     transfer& work = *part.parent;
+    part.offset += part.arrived;
+    part.size -= part.arrived;
     work.replays.push_back(part);
     work.unsent += part.size;
     backlog_of(work) += part.size;

@@ -1,6 +1,7 @@
 #pragma once
 
-// A transfer of one buffer, and the fragments in which it is striped over the lanes.
+// A transfer of one buffer or one list of extents, and the fragments in which it is striped over
+// the lanes.
 
 #include <algorithm>
 #include <array>
@@ -42,14 +43,26 @@ class key_set {
 
 struct transfer;
 
-/// The part of a transfer that one lane was given.
+/// The part of a transfer that one lane was given. Each of its extents is a packet, or a direct
+/// transfer, of its own.
 struct fragment : list_node<fragment> {
+  static constexpr std::size_t max_extents = 64;
+
+  bool has_arrived() const noexcept { return arrived == size; }
+
   transfer* parent = nullptr;
   std::uint64_t offset = 0;
   std::size_t size = 0;
-  bool awaits_peer = false;    // For the acknowledgement or the reply.
-  bool awaits_device = false;  // For the completion of a direct transfer.
-  bool arrived = false;        // The peer's engine has counted it, so it must never be replayed.
+  std::size_t extents = 1;
+  std::size_t on_device = 0;  // Its direct transfers that are not complete.
+  std::size_t arrived = 0;    // The bytes at its front that are in place, and must not be replayed.
+  bool awaits_peer = false;   // For acknowledgements or replies.
+};
+
+/// A `read` packet that has no reply yet.
+struct pending_read {
+  fragment* part = nullptr;
+  std::size_t size = 0;
 };
 
 class transfer_owner {
@@ -61,16 +74,24 @@ class transfer_owner {
   ~transfer_owner() = default;
 };
 
-/// A buffer to be moved in fragments over all lanes.
+/// Bytes to be moved in fragments over all lanes.
 struct transfer : list_node<transfer> {
   enum class kind : std::uint8_t { message, write, read };
 
   bool is_read() const noexcept { return what == kind::read; }
 
+  /// Where the next fragment begins.
+  std::uint64_t front() const noexcept { return replays.empty() ? next : replays.front()->offset; }
+
+  /// The memory whose registration the next fragment would use.
+  bytes memory_to_register() const noexcept {
+    return local.enclosing().empty() ? local.from(front()).peek().local : local.enclosing();
+  }
+
   transfer_owner* owner = nullptr;
   kind what = kind::message;
   priority urgency = priority::normal;
-  bytes local;
+  scattered_bytes local;          // Only its size is valid once the transfer is halted.
   std::uint64_t target = 0;       // The receiver's transfer, or the grant.
   std::uint64_t address = 0;      // Of the far buffer.
   const key_set* keys = nullptr;  // For that address, if there are any.
@@ -81,7 +102,7 @@ struct transfer : list_node<transfer> {
   std::uint64_t turn = 0;    // Bytes sent since it came to the front of its queue.
   list<fragment, fragment> replays;
   std::size_t in_flight = 0;
-  std::size_t on_devices = 0;
+  std::size_t on_devices = 0;  // Fragments with a direct transfer that is not complete.
   bool halted = false;
   bool denied = false;
 };
