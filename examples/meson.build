@@ -9,6 +9,7 @@ tour = executable('tour', 'tour.cpp', dependencies: own_dep)
 test('example tour', find_program('../tests/channel/tour_test.sh'), args: tour)
 test('example tutorial', executable('tutorial', 'tutorial.cpp', dependencies: own_dep))
 
+test('example kv_service', executable('kv_service', 'kv_service.cpp', dependencies: own_dep), suite: 'threads')
 if meson.get_compiler('cpp').has_header('asio.hpp')
   test('example inside_asio', executable('inside_asio', 'inside_asio.cpp', dependencies: own_dep))
 else

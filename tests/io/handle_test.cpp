@@ -1,12 +1,15 @@
 #include <atomic>
+#include <ctime>
 #include <filesystem>
 #include <fstream>
 #include <memory>
 #include <thread>
 #include <vector>
 
+#include <usbrdma/core/scope.hpp>
 #include <usbrdma/core/shield.hpp>
 #include <usbrdma/io/oneshot.hpp>
+#include <usbrdma/io/thread_pool.hpp>
 
 #include "support/process.hpp"
 #include "support/shared.hpp"
@@ -106,6 +109,47 @@ TEST_CASE("a callback may take the value, destroy its handle and start the next 
   CHECK(ctx.run(chained.wait()) == 5);
 }
 
+TEST_CASE("a callback may destroy a handle that is being waited for, and goes with its handle") {
+  ur::context ctx;
+  auto awaited = ctx.start(boxed_after(ctx, 1ms, 4));
+  ur::task_handle<std::unique_ptr<int>> next;
+  awaited.on_done([&] {
+    awaited = {};
+    next = ctx.start(boxed_after(ctx, 1h, 5));
+  });
+  CHECK(*awaited.get() == 4);
+  CHECK(!awaited.valid());
+
+  const auto calls = std::make_shared<int>(0);
+  next.on_done([calls] { ++*calls; });
+  next = {};
+  CHECK((*calls == 0 && calls.use_count() == 1));
+}
+
+TEST_CASE("a plain function can start and stop the children of a scope") {
+  ur::context ctx(test::plain_or_shared());
+  ur::scope* children = nullptr;
+  auto publish = [&](ur::scope& own) -> ur::task<> {
+    own.spawn(ctx.sleep(1h));
+    children = &own;
+    co_return;
+  };
+  auto whole = ctx.start(ur::with_scope(publish));
+  bool cleaned_up = false;
+  children->spawn(slow_to_stop(ctx, cleaned_up));
+  CHECK(!whole.wait_for(10ms));
+  children->request_stop();
+  whole.get();
+  CHECK(cleaned_up);
+}
+
+TEST_CASE("a second thread cannot run a plain context") {
+  ur::context ctx;
+  ur::thread_pool pool(1);
+  const auto intrude = [&ctx] { ctx.run(ctx.sleep(0s)); };
+  test::throws([&] { ctx.run(pool.run(intrude)); }, ur::errc::invalid_argument, "inside a task");
+}
+
 TEST_CASE("a wait from inside the loop's own task is an error, and moves nothing") {
   ur::context ctx(test::plain_or_shared());
   auto pending = ctx.start(ctx.sleep(1h));
@@ -159,16 +203,21 @@ TEST_CASE("a shared context goes on while nobody calls it, and a waiter runs the
 
 TEST_CASE("the standby thread sleeps through a busy caller's tasks, and when all is idle") {
   ur::context ctx(test::shared());
-  constexpr long tasks = 20'000;
-  const long before = sleeps_of_other_threads();
-  for (long i = 0; i < tasks; ++i) ctx.start(ctx.sleep(0s)).get();
-  // It does wake whenever a loaded machine takes the caller off its processor.
-  CHECK(sleeps_of_other_threads() - before < tasks / 10);
+  // It does wake whenever a loaded machine takes the caller off its processor, so one round in
+  // which it did not is enough. An alarm that nobody postponed would ring in every round.
+  CHECK(test::becomes_true([&] {
+    const long before = sleeps_of_other_threads();
+    const auto end = std::chrono::steady_clock::now() + 12ms;
+    while (std::chrono::steady_clock::now() < end) ctx.run(ctx.sleep(0s));
+    return sleeps_of_other_threads() == before;
+  }));
 
   auto pending = ctx.start(ctx.sleep(1h));
   std::this_thread::sleep_for(50ms);
   const long asleep = sleeps_of_other_threads();
-  std::this_thread::sleep_for(200ms);
+  const std::clock_t processor_time = std::clock();
+  std::this_thread::sleep_for(300ms);
+  CHECK(std::clock() - processor_time < CLOCKS_PER_SEC / 20);
   CHECK(sleeps_of_other_threads() - asleep < 10);
 }
 

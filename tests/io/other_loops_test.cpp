@@ -153,6 +153,7 @@ ASYNC_TEST("any open descriptor can be awaited, by several tasks, in either dire
 
   const descriptor regular(::open(SOURCE_ROOT "/LICENSE", O_RDONLY | O_CLOEXEC));
   co_await ctx.readable(regular.get());
+  co_await test::fails(ctx.readable(ctx.native_handle()), ur::errc::invalid_argument, "its own");
   co_await test::fails(ctx.readable(-1), ur::errc::invalid_argument, "is not open");
   co_await test::fails(ctx.writable(1'000'000), ur::errc::invalid_argument, "is not open");
 }

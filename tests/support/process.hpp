@@ -108,6 +108,7 @@ template <class Body>
 bool aborts_with(std::string_view words, Body body) {
   const line_pipe errors;
   child_process child([&] {
+    ur::set_log_level(ur::log_level::error);
     errors.take_errors();
     body();
     errors.put("it did not abort");

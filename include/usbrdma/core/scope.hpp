@@ -44,6 +44,8 @@ class scope : detail::immovable {
   /// Starts a task or an operation, and returns when it first suspends. Its result is dropped.
   template <detail::awaitable A>
   void spawn(A child) {
+    const detail::loop_guard guard(all_.loop().lock());
+    const detail::scheduler::running_here inside(all_.loop());
     all_.start(std::move(child), nullptr, children_);
   }
 
@@ -55,7 +57,10 @@ class scope : detail::immovable {
   }
 
   /// Stops the children, present and future, but not the body. Their cancellation is no failure.
-  void request_stop() noexcept { children_.cancel(); }
+  void request_stop() noexcept {
+    const detail::loop_guard guard(all_.loop().lock());
+    children_.cancel();
+  }
 
  private:
   template <class Body>

@@ -27,7 +27,10 @@ struct environment {
   cancel_source* stop = nullptr;
 };
 
-struct basic_promise : recycled {
+struct basic_promise {
+  static void* operator new(std::size_t size) { return frame_cache::allocate(size); }
+  static void operator delete(void* frame, std::size_t size) { frame_cache::release(frame, size); }
+
   std::suspend_always initial_suspend() noexcept { return {}; }
 
   environment env;

@@ -149,7 +149,7 @@ class heap : detail::immovable {
 
   explicit heap(detail::heap_state& state) : state_(state) {}
 
-  USBRDMA_DECL const detail::heap_memory& memory() const noexcept;
+  USBRDMA_DECL detail::heap_place locate(std::uint64_t array, detail::const_bytes local) const;
   USBRDMA_DECL detail::signal& changed() const noexcept;
   USBRDMA_DECL task<detail::heap_array> allocate_bytes(std::size_t count, std::size_t element_size,
                                                        detail::type_code type);
@@ -161,7 +161,7 @@ class heap : detail::immovable {
 
   template <class T>
   detail::heap_place place_of(symmetric<T> part) const {
-    return memory().locate(part.array_, std::as_bytes(part.local_));
+    return locate(part.array_, std::as_bytes(part.local_));
   }
 
   template <class Word>

@@ -175,6 +175,7 @@ class context : detail::immovable {
   }
 
   io_backend backend_;
+  bool shared_;
   std::optional<detail::numa_place> place_;
   detail::event_loop state_;
 };

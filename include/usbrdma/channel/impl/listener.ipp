@@ -32,9 +32,12 @@ listener listen(context& ctx, std::span<const std::string> addresses,
     names.push_back(detail::parse_address(address));
   }
   detail::event_loop& loop = detail::loop_of(ctx);
-  const detail::loop_guard guard(loop.lock());
-  const auto state = detail::make_guarded<detail::channel_acceptor>(
-      loop.lock(), loop, detail::channel_settings(options));
+  std::shared_ptr<detail::channel_acceptor> state;
+  {
+    const detail::loop_guard guard(loop.lock());
+    state = detail::make_guarded<detail::channel_acceptor>(loop.lock(), loop,
+                                                           detail::channel_settings(options));
+  }
   return detail::internal::make<listener>(state, state->start(std::move(names)));
 }
 

@@ -76,11 +76,24 @@ class frame_cache {
   std::size_t room_ = std::size_t{4} << 20;
 };
 
-/// A base that makes `new` take an object, or a promise's coroutine frame, from the cache. Another
-/// thread may delete it.
-struct recycled {
-  static void* operator new(std::size_t size) { return frame_cache::allocate(size); }
-  static void operator delete(void* block, std::size_t size) { frame_cache::release(block, size); }
+/// Allocates from the cache. Another thread may deallocate.
+template <class T>
+struct frame_allocator {
+  using value_type = T;
+
+  frame_allocator() = default;
+
+  template <class U>
+  frame_allocator(frame_allocator<U> /*other*/) noexcept {}  // NOLINT(*-explicit-*)
+
+  bool operator==(const frame_allocator&) const = default;
+
+  T* allocate(std::size_t count) {
+    return static_cast<T*>(frame_cache::allocate(count * sizeof(T)));
+  }
+  void deallocate(T* block, std::size_t count) noexcept {
+    frame_cache::release(block, count * sizeof(T));
+  }
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

@@ -63,6 +63,7 @@ class nursery final : runnable {
   ~nursery() { ensure(running_ == 0, "children are joined before their parent ends"); }
 
   cancel_source& stop() noexcept { return stop_; }
+  scheduler& loop() const noexcept { return *outer_.loop; }
 
   /// Starts a child, under `stop()` or a source below it. Its value goes to `slot`, if not null.
   template <awaitable A>

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include <usbrdma/core/detail/list.hpp>
+#include <usbrdma/core/detail/loop_lock.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -35,7 +36,10 @@ class scheduler : immovable {
    public:
     explicit running_here(scheduler& loop) noexcept
         : thread_(&loop.thread_), before_(thread_->load(std::memory_order_relaxed)) {
-      thread_->store(current_thread(), std::memory_order_relaxed);
+      const void* self = current_thread();
+      if (before_ != nullptr && before_ != self)
+        panic("two threads used a context at once. That needs context_options::shared");
+      thread_->store(self, std::memory_order_relaxed);
     }
 
     ~running_here() { thread_->store(before_, std::memory_order_relaxed); }
@@ -49,6 +53,13 @@ class scheduler : immovable {
   bool running() const noexcept {
     return thread_.load(std::memory_order_relaxed) == current_thread();
   }
+
+  bool running_anywhere() const noexcept {
+    return thread_.load(std::memory_order_relaxed) != nullptr;
+  }
+
+  /// What a call from outside must hold.
+  const shared_loop_lock& lock() const noexcept { return lock_; }
 
   void require_running() const noexcept {
     if (running()) return;
@@ -81,6 +92,8 @@ class scheduler : immovable {
  protected:
   scheduler() = default;
   ~scheduler() = default;
+
+  void set_lock(shared_loop_lock chosen) noexcept { lock_ = std::move(chosen); }
 
   bool has_ready() const noexcept { return !ready_.empty(); }
 
@@ -128,6 +141,7 @@ class scheduler : immovable {
     return work;
   }
 
+  shared_loop_lock lock_;
   std::atomic<const void*> thread_ = nullptr;
   list<runnable, runnable> ready_;
   std::size_t ready_count_ = 0;

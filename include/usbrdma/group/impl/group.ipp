@@ -22,6 +22,7 @@ struct split_context {
   }
 
   context* owner = nullptr;
+  shared_loop_lock lock;  // A group of one rank may outlive its context.
   int rank = 0;
   std::uint32_t splits = 0;
 };
@@ -48,7 +49,7 @@ group::group(std::shared_ptr<detail::split_context> shared, std::uint32_t number
 
 group::~group() {
   if (!state_) return;
-  const detail::loop_guard guard(detail::loop_of(detail::context_of(*this)).lock());
+  const detail::loop_guard guard(split_context_->lock);
   if (!joined_ || split_context_.use_count() > 1) comm().send_leave_message();
   comm().leave();
 }
@@ -63,7 +64,7 @@ channel& group::peer(int other) const {
   if (other == rank()) {
     throw error(errc::invalid_argument, detail::concat("peer: ", other, " is this rank itself"));
   }
-  const detail::loop_guard guard(detail::loop_of(detail::context_of(*this)).lock());
+  const detail::loop_guard guard(split_context_->lock);
   if (comm().left()) comm().require_working();
   if (std::optional<channel>& found = comm().peers()[other]) return *found;
   throw error(errc::no_lane, detail::concat(comm().title(rank()), " has no link to ",

@@ -10,9 +10,13 @@ int heap::rank() const noexcept { return state_.ranks().rank(); }
 int heap::size() const noexcept { return state_.ranks().size(); }
 task<> heap::quiet() { return state_.quiet(); }
 task<> heap::barrier() { return state_.barrier(); }
-const detail::heap_memory& heap::memory() const noexcept { return state_.memory(); }
 detail::signal& heap::changed() const noexcept { return state_.changed(); }
 task<> heap::free_array(detail::heap_place place) { return state_.free(place); }
+
+detail::heap_place heap::locate(std::uint64_t array, detail::const_bytes local) const {
+  const detail::loop_guard guard(detail::communicator_of(state_.ranks()).loop().lock());
+  return state_.memory().locate(array, local);
+}
 
 task<detail::heap_array> heap::allocate_bytes(std::size_t count, std::size_t element_size,
                                               detail::type_code type) {

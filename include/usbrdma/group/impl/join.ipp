@@ -16,9 +16,9 @@ inline group make_group(context& ctx, const join_settings& self, topology map,
   for (std::optional<channel>& link : channels) {
     owners.push_back(link ? std::make_shared<channel>(std::move(*link)) : nullptr);
   }
-  return internal::make<group>(std::make_shared<split_context>(split_context{&ctx, self.rank}), 0U,
-                               self.rank, std::move(map), std::move(owners),
-                               self.collective_timeout);
+  return internal::make<group>(
+      std::make_shared<split_context>(split_context{&ctx, loop_of(ctx).lock(), self.rank}), 0U,
+      self.rank, std::move(map), std::move(owners), self.collective_timeout);
 }
 
 inline task<group> run_join(context& ctx, join_options options) {

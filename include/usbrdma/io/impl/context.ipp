@@ -53,6 +53,7 @@ inline std::unique_ptr<backend> open_backend(const context_options& options, io_
 
 context::context(const context_options& options)
     : backend_(options.backend),
+      shared_(options.shared),
       state_(detail::open_backend(options, backend_), detail::saturate(options.spin)) {
   if (options.node) place_.emplace(*options.node);
   if (options.shared) {
@@ -67,7 +68,7 @@ context::context(const context_options& options)
 context::~context() = default;
 
 void context::require_outside(const char* function) const {
-  if (!state_.running()) return;
+  if (!(shared_ ? state_.running() : state_.running_anywhere())) return;
   throw error(errc::invalid_argument,
               detail::concat("context::", function, " was called inside a task: use co_await"));
 }

@@ -67,7 +67,6 @@ struct acceptor::state {
 };
 
 acceptor::acceptor(context& ctx, std::string_view address) : state_(std::make_shared<state>(ctx)) {
-  const detail::loop_guard guard(state_->lock);
   state_->resolving = detail::deferred_listen::start(
       *state_->loop, {detail::parse_address(address)},
       [own = state_.get()](const std::vector<detail::socket_address>& found) {

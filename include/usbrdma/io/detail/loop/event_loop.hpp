@@ -65,7 +65,7 @@ class event_loop final : public scheduler, readiness_listener {
   ~event_loop() {
     require_own_process();
     if (driver_ != nullptr) driver_->detach();
-    const loop_guard guard(lock_);
+    const loop_guard guard(lock());
     const running_here inside(*this);
     const auto idle = [this] { return background_count_ == 0; };
     refresh_now();
@@ -97,11 +97,10 @@ class event_loop final : public scheduler, readiness_listener {
   timer_heap& timers() noexcept { return timers_; }
   const std::shared_ptr<memory_registry>& memory() const noexcept { return memory_; }
   loop_driver& driver() const noexcept { return *driver_; }
-  const shared_loop_lock& lock() const noexcept { return lock_; }
 
   void set_driver(std::shared_ptr<loop_driver> chosen) noexcept {
     driver_ = chosen.get();
-    lock_ = std::move(chosen);
+    set_lock(std::move(chosen));
   }
 
   /// See `blocking_call`. The loop is not destroyed before the call's `run`.
@@ -306,8 +305,7 @@ class event_loop final : public scheduler, readiness_listener {
   interest wakeup_interest_;
   duration spin_;
   time_point now_ = clock::now();
-  loop_driver* driver_ = nullptr;
-  shared_loop_lock lock_;  // Owns the driver.
+  loop_driver* driver_ = nullptr;  // It is also the lock, which owns it.
 
   list<source, source> active_;
   std::size_t active_count_ = 0;

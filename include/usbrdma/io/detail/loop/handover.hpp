@@ -88,7 +88,8 @@ class handover : immovable {
   /// One pass. Says whether there was any work.
   bool poll() noexcept {
     const bool worked = host_->poll();
-    take_from_standby();
+    // A caller that always finds work does not call often enough to keep up.
+    if (!worked) take_from_standby();
     admit_queued();
     return worked;
   }

@@ -25,13 +25,18 @@ inline bool is_ready(int number, direction way, const char* step) {
 
 inline task<> await_readiness(int number, direction way) {
   const char* step = way == direction::in ? "readable" : "writable";
+  const environment* env = co_await this_environment{};
+  event_loop& loop = event_loop::of(*env->loop);
+  if (number == loop.kernel().native_handle()) {
+    throw error(errc::invalid_argument,
+                concat(step, ": a context cannot await its own descriptor"));
+  }
   // Regular files end here, being always ready: epoll would refuse them. The loop still gets a
   // pass.
   if (is_ready(number, way, step)) co_return co_await sleep(duration::zero());
 
   // A descriptor has one watch at a time, and must not be closed under it, so this watches a copy.
-  const environment* env = co_await this_environment{};
-  pollable copy(event_loop::of(*env->loop), descriptor::closed_on_fork([number, step] {
+  pollable copy(loop, descriptor::closed_on_fork([number, step] {
                   return check(::fcntl(number, F_DUPFD_CLOEXEC, 0), step);
                 }));
   do {

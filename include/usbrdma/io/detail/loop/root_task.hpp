@@ -5,7 +5,9 @@
 #include <exception>
 #include <optional>
 #include <utility>
+#include <vector>
 
+#include <usbrdma/core/detail/functional.hpp>
 #include <usbrdma/io/detail/loop/event_loop.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
@@ -28,16 +30,23 @@ class root_task : immovable {
 
   ~root_task() {
     const loop_guard guard(loop_->lock());
-    if (!done_) {
-      if (loop_->running()) {
-        panic(
-            "the handle of an unfinished task was destroyed inside its own context, where it "
-            "cannot wait. In a task, start others with with_scope or when_all");
-      }
-      stop_.cancel();
-      loop_->driver().wait(done_, never);
-    }
+    ensure(done_, "a task ends before its state does");
     keeps_loop_.reset();
+  }
+
+  /// Drops the callbacks, cancels the task and waits for its end.
+  void abandon() noexcept {
+    std::vector<std::function<void()>> dropped;
+    const loop_guard guard(loop_->lock());
+    if (done_) return;
+    if (loop_->running()) {
+      panic(
+          "the handle of an unfinished task was destroyed inside its own context, where it cannot "
+          "wait. In a task, start others with with_scope or when_all");
+    }
+    dropped.swap(callbacks_);
+    stop_.cancel();
+    loop_->driver().wait(done_, never);
   }
 
   bool test() noexcept {
@@ -69,16 +78,24 @@ class root_task : immovable {
     stop_.cancel();
   }
 
-  /// `callback` deletes itself when it has run, and may destroy this object.
-  void on_done(runnable& callback) noexcept {
+  /// `callback` may destroy this object.
+  void on_done(std::function<void()> callback) {
     {
       const loop_guard guard(loop_->lock());
-      if (!done_) return callbacks_.push_back(callback);
+      if (!done_) return callbacks_.push_back(std::move(callback));
     }
-    callback.run();
+    call(callback);
   }
 
  private:
+  static void call(const std::function<void()>& callback) noexcept {
+    try {
+      callback();
+    } catch (...) {
+      log_exception(log_level::error, "a function given to task_handle::on_done threw");
+    }
+  }
+
   fiber await_and_end(task<> work) {
     try {
       co_await std::move(work);
@@ -92,8 +109,7 @@ class root_task : immovable {
     loop_->require_running();
     done_ = true;
     loop_->driver().on_task_end();
-    list<runnable, runnable> callbacks = std::move(callbacks_);
-    while (runnable* next = callbacks.pop_front()) next->run();
+    for (const std::function<void()>& callback : std::exchange(callbacks_, {})) call(callback);
   }
 
   event_loop* loop_;
@@ -101,7 +117,7 @@ class root_task : immovable {
   cancel_source stop_;
   bool done_ = false;
   std::exception_ptr failure_;
-  list<runnable, runnable> callbacks_;
+  std::vector<std::function<void()>> callbacks_;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

@@ -20,12 +20,15 @@ class deferred_listen {
   using opener = std::function<void(const std::vector<socket_address>&)>;
 
   /// Calls `open` and returns null, unless the loop is running and the resolver is slow. Then
-  /// `open` is called later, and errors come from `finish` in place of this call.
+  /// `open` is called later, and errors come from `finish` in place of this call. A caller outside
+  /// the loop must not hold its lock, or the resolver would stop a shared loop.
   static std::shared_ptr<deferred_listen> start(event_loop& loop, std::vector<host_and_port> names,
                                                 opener open) {
     const auto is_numeric = [](const host_and_port& name) { return !look_up(name, true).empty(); };
     if (!loop.running() || std::ranges::all_of(names, is_numeric)) {
-      open(first_addresses(names));
+      const std::vector<socket_address> found = first_addresses(names);
+      const loop_guard guard(loop.lock());
+      open(found);
       return nullptr;
     }
     auto call = std::make_shared<deferred_listen>(std::move(names), std::move(open));
