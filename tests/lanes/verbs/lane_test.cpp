@@ -236,3 +236,28 @@ MODEL_TEST("all that a verbs lane is given between two flushes costs one call") 
   CHECK(test::same_bytes(far.received, data));
   CHECK(fabric.calls(0).post_send - before == 1);
 }
+
+MODEL_TEST(
+    "a completion with the wrong opcode fails the handshake or the lane, and delivers nothing") {
+  const std::vector<std::byte> data = test::noise(10'000, 7);
+  for (const model::family kind : std::array{model::family::usb4, model::family::roce}) {
+    fabric.add_cable({.kind = kind});
+    for (std::uint64_t nth = 1; nth <= 20; ++nth) {
+      INFO(nth);
+      fabric.misreport_completion(nth);
+      test::verbs_ends ends =
+          co_await test::shake_hands(ctx, fabric.devices_of(0).back(), fabric.devices_of(1).back());
+      if (fabric.struck()) {
+        CHECK_FALSE(ends.opened());
+        continue;
+      }
+      noting_end near(ends.near);
+      noting_end far(ends.far);
+      near.send(data);
+      if (!fabric.struck()) break;
+      co_await test::eventually(ctx, [&] { return !near.failure.empty() || !far.failure.empty(); });
+      CHECK((far.failure.empty() || far.received.empty()));
+    }
+    CHECK_FALSE(fabric.struck());  // Every completion has had its turn.
+  }
+}

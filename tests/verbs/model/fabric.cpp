@@ -212,6 +212,12 @@ void fabric::fail_completion(std::uint64_t nth) {
   world_->struck.reset();
 }
 
+void fabric::misreport_completion(std::uint64_t nth) {
+  const std::scoped_lock lock(world_->mutex);
+  world_->completions_until_misreport = nth;
+  world_->struck.reset();
+}
+
 void fabric::fail_setup_call(int host, std::uint64_t nth) {
   const std::scoped_lock lock(world_->mutex);
   world_->hosts[host].setup_calls_until_failure = nth;

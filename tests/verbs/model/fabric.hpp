@@ -158,9 +158,12 @@ class fabric {
   void stall_large_registrations(bool stalled);
   /// The `nth` completion from now, counting from 1, reports an error and fails its queue pair.
   void fail_completion(std::uint64_t nth);
+  /// The `nth` completion from now has a wrong opcode: for a receive, that of a WRITE with
+  /// immediate.
+  void misreport_completion(std::uint64_t nth);
   /// The `nth` set-up call from now on a device of `host` fails with EIO. Zero calls it off.
   void fail_setup_call(int host, std::uint64_t nth);
-  /// What the last of those two faults struck, or nothing if its turn has not come.
+  /// What the last of those three faults struck, or nothing if its turn has not come.
   [[nodiscard]] std::optional<std::string> struck() const;
   /// Drops one wake-up of a completion channel in `period`.
   void suppress_notifications(std::uint64_t period);

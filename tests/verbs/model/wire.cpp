@@ -88,6 +88,11 @@ bool complete(world& all, const queue_pair& pair, ibv_cq* destination, completio
     all.struck = "a completion";
     done.entry.status = IBV_WC_GENERAL_ERR;
   }
+  if (done.entry.status == IBV_WC_SUCCESS && count_down(all.completions_until_misreport)) {
+    all.struck = "an opcode";
+    const bool receive = done.entry.opcode == IBV_WC_RECV;
+    done.entry.opcode = receive ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_BIND_MW;
+  }
   if (done.entry.status != IBV_WC_SUCCESS) {  // Only the id and the status are defined.
     done.entry.opcode = static_cast<ibv_wc_opcode>(0x7f);
     done.entry.byte_len = 0xdeadbeef;

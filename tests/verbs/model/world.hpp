@@ -174,6 +174,7 @@ struct world {
   double reordering = 0;
   std::mt19937_64 random;
   std::uint64_t completions_until_failure = 0;
+  std::uint64_t completions_until_misreport = 0;
   std::optional<std::string> struck;
   std::uint64_t suppression_period = 0;
   std::uint64_t notifications = 0;

@@ -107,6 +107,10 @@ class verbs_handshake : verbs_resources, immovable {
  private:
   enum class step : std::uint8_t { write, read, send, receive };
 
+  /// The opcode of each step's completion.
+  static constexpr std::array opcodes{IBV_WC_RDMA_WRITE, IBV_WC_RDMA_READ, IBV_WC_SEND,
+                                      IBV_WC_RECV};
+
   // The scratch page: the nonce that the peer reads, then the one that it writes.
   static constexpr std::size_t written_at = sizeof(verbs_nonce);
 
@@ -202,7 +206,11 @@ class verbs_handshake : verbs_resources, immovable {
       pause = std::min<duration>(pause * 2, std::chrono::milliseconds(5));
     }
     const ibv_wc_status status = awaited ? awaited->status : IBV_WC_RESP_TIMEOUT_ERR;
-    if (status == IBV_WC_SUCCESS) co_return;
+    if (status == IBV_WC_SUCCESS) {
+      const ibv_wc_opcode expected = opcodes.at(static_cast<std::size_t>(which));
+      if (awaited->opcode == expected) co_return;
+      throw failure(concat(what, " ", route_, " failed: ", wrong_opcode_text(*awaited, expected)));
+    }
     // If the USB4 driver neither completes nor fails a request, it is waiting for credits that it
     // has leaked.
     const bool wedged = status == IBV_WC_RESP_TIMEOUT_ERR && own_.port.usb4;

@@ -88,8 +88,9 @@ class verbs_lane final : public lane, public verbs_driver, flusher {
     close_message();
     const std::uint32_t slot = free_transfers_.back();
     free_transfers_.pop_back();
-    cookies_.at(slot) = transfer.cookie;
     const bool writing = transfer.what == direct_transfer::way::write;
+    cookies_.at(slot) = transfer.cookie;
+    direct_opcodes_.at(slot) = writing ? IBV_WC_RDMA_WRITE : IBV_WC_RDMA_READ;
     add(writing ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ, request_id(kind::direct, slot),
         sge_of(transfer.local, transfer.local_key), transfer.remote_address, transfer.remote_key);
   }
@@ -125,7 +126,7 @@ class verbs_lane final : public lane, public verbs_driver, flusher {
   void await_fence() noexcept override { finish_fence(); }
 
  private:
-  enum class kind : std::uint8_t { message, direct, receive };
+  enum class kind : std::uint8_t { message, slot_write, direct, receive };
 
   /// A message whose acknowledgement by the peer's device shows that the peer has not fenced.
   struct probe {
@@ -190,12 +191,13 @@ class verbs_lane final : public lane, public verbs_driver, flusher {
   /// Writes the open message into its slot, and sends its header with its length as immediate data.
   void write_message(const slot_access& peer) noexcept {
     const const_bytes message = sender_.close(receiver_.announce(), peer.trailer_base);
-    const std::uint64_t id = request_id(kind::message, sender_.last());
     const std::size_t slot = sender_.last() % parameters_.peer_slots.slots;
     const std::uint64_t address = peer.address + (slot * parameters_.peer_slots.slot_size);
-    add(IBV_WR_RDMA_WRITE, id, pool_->sge(message.subspan(sizeof(pipe_header))),
-        address + sizeof(pipe_header), peer.keys.at(slot));
-    add(IBV_WR_SEND_WITH_IMM, id, pool_->sge(message.first(sizeof(pipe_header))));
+    add(IBV_WR_RDMA_WRITE, request_id(kind::slot_write, sender_.last()),
+        pool_->sge(message.subspan(sizeof(pipe_header))), address + sizeof(pipe_header),
+        peer.keys.at(slot));
+    add(IBV_WR_SEND_WITH_IMM, request_id(kind::message, sender_.last()),
+        pool_->sge(message.first(sizeof(pipe_header))));
     batch_.back().imm_data = htonl(static_cast<std::uint32_t>(message.size()));
   }
 
@@ -246,8 +248,14 @@ class verbs_lane final : public lane, public verbs_driver, flusher {
       return false;
     }
     const auto value = static_cast<std::uint32_t>(entry.wr_id >> 2);
-    switch (static_cast<kind>(entry.wr_id & 3)) {
-      case kind::message: sender_.release(value); break;
+    const auto what = static_cast<kind>(entry.wr_id & 3);
+    if (const ibv_wc_opcode expected = opcode_of(what, value); entry.opcode != expected) {
+      note_failure(wrong_opcode_text(entry, expected));
+      return false;
+    }
+    switch (what) {
+      case kind::message:
+      case kind::slot_write: sender_.release(value); break;
       case kind::direct:
         free_transfers_.push_back(value);
         sink_->completed(cookies_.at(value));
@@ -255,6 +263,12 @@ class verbs_lane final : public lane, public verbs_driver, flusher {
       case kind::receive: return accept(value, entry);
     }
     return true;
+  }
+
+  ibv_wc_opcode opcode_of(kind what, std::uint32_t value) const noexcept {
+    if (what == kind::direct) return direct_opcodes_.at(value);
+    if (what == kind::slot_write) return IBV_WC_RDMA_WRITE;
+    return what == kind::message ? IBV_WC_SEND : IBV_WC_RECV;
   }
 
   bool accept(std::uint32_t number, const ibv_wc& entry) noexcept {
@@ -341,6 +355,7 @@ class verbs_lane final : public lane, public verbs_driver, flusher {
   std::vector<ibv_send_wr> batch_;
   std::array<ibv_sge, send_depth> sges_{};
   std::array<void*, direct_depth> cookies_{};
+  std::array<ibv_wc_opcode, direct_depth> direct_opcodes_{};
   std::vector<std::uint32_t> free_transfers_;
 
   /// The last time at which the peer was known not to have cancelled the messages that wait here.

@@ -283,4 +283,13 @@ inline std::string completion_text(ibv_wc_status status) {
   return std::string(text);
 }
 
+/// Why a successful completion is not that of a request with the opcode `expected`.
+[[gnu::cold]] inline std::string wrong_opcode_text(const ibv_wc& entry, ibv_wc_opcode expected) {
+  if (entry.opcode == IBV_WC_RECV_RDMA_WITH_IMM && expected == IBV_WC_RECV) {
+    return "the peer sent a WRITE with immediate data in place of a message";
+  }
+  return concat("a completion has opcode ", static_cast<int>(entry.opcode), ", not ",
+                static_cast<int>(expected));
+}
+
 }  // namespace usbrdma::inline USBRDMA_ABI::detail
