@@ -13,14 +13,15 @@ namespace {
 /// Two connected queue pairs, driven with no loop, over which a test may do wrong.
 struct bare_pair {
   explicit bare_pair(model::fabric& fabric) : near(open(fabric, 0)), far(open(fabric, 1)) {
-    near->connect(far->local(far->facts().gids[0]), near->facts().gids[0], 1);
-    far->connect(near->local(near->facts().gids[0]), far->facts().gids[0], 1);
+    near->connect(far->local(far->facts().gids[0]), near->facts().gids[0]);
+    far->connect(near->local(near->facts().gids[0]), far->facts().gids[0]);
   }
 
   ur::detail::shared_connection open(model::fabric& fabric, int host) {
     const auto domain = std::make_shared<ur::detail::verbs_domain>(
         ur::detail::loop_of(idle), fabric.devices_of(host).at(0), 1, ur::detail::verbs_settings());
-    return std::make_shared<ur::detail::verbs_connection>(domain, domain->describe(), 2, 2);
+    const ur::verbs::queue_pair_options options{.send_depth = 2, .receive_depth = 2};
+    return std::make_shared<ur::detail::verbs_connection>(domain, domain->describe(), options);
   }
 
   ibv_send_wr request(ibv_wr_opcode opcode = IBV_WR_SEND) {

@@ -1,43 +1,11 @@
 #include <numeric>
 
 #include "memory/udmabuf.hpp"
-#include "verbs/rig.hpp"
+#include "verbs/raw_ends.hpp"
 
 namespace {
 
-struct raw_ends {
-  raw_ends(ur::context& ctx, const std::string& one, const std::string& other,
-           std::uint32_t depth = 128)
-      : near_device(ctx, one),
-        far_device(ctx, other),
-        near(near_device, depth),
-        far(far_device, depth) {}
-
-  raw_ends(ur::context& ctx, const test::rig& cables, std::uint32_t depth = 128)
-      : raw_ends(ctx, cables.device(0, 0), cables.device(0, 1), depth) {}
-
-  raw_ends(ur::context& ctx, const model::fabric& fabric)
-      : raw_ends(ctx, fabric.devices_of(0).back(), fabric.devices_of(1).back()) {}
-
-  ur::task<> connect() {
-    co_await near.connect(far.local());
-    co_await far.connect(near.local());
-  }
-
-  /// Sends `size` bytes from one to the other, and checks them.
-  ur::task<> exchange(std::size_t size) {
-    const std::vector<std::byte> sent = test::noise(size, size);
-    std::vector<std::byte> received(size + 1);
-    const auto done = co_await ur::when_all(far.recv(received), near.send(sent));
-    received.resize(std::get<0>(done));
-    CHECK(test::same_bytes(received, sent));
-  }
-
-  ur::verbs::device near_device;
-  ur::verbs::device far_device;
-  ur::verbs::queue_pair near;
-  ur::verbs::queue_pair far;
-};
+using test::raw_ends;
 
 /// Writes into a dma-buf through a window, and receives into it as a region.
 ur::task<> fill_dma_buf(ur::context& ctx, raw_ends& ends) {
@@ -82,7 +50,7 @@ RIG_TEST("a queue pair writes to a window and reads it back") {
 }
 
 RIG_TEST("operations beyond a queue pair's depth wait their turn") {
-  raw_ends ends(ctx, cables, 2);
+  raw_ends ends(ctx, cables, {.send_depth = 2});
   co_await ends.connect();
   ur::region<int> there = ctx.allocate<int>(50);
   const ur::verbs::window<int> window = ends.far_device.expose(there, ur::access::write);

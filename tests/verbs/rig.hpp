@@ -84,6 +84,14 @@ class rig {
 
   bool is_model() const { return model_.has_value(); }
 
+  /// For a test that names memory which the peer has not exposed, as the model reports.
+  void expect_refused_access() {
+    if (!model_) return;
+    const std::vector<std::string> breaches = model_->take_breaches();
+    REQUIRE(breaches.size() == 1);
+    CHECK(breaches[0].ends_with("may not reach"));
+  }
+
   /// Whether this process holds nothing on any device.
   bool is_unused() const {
     if (model_) return model_->live() == model::live_objects{};
@@ -174,6 +182,16 @@ class log_capture {
     test::run([&](ur::context& ctx) { return body(ctx, cables); });   \
   }                                                                   \
   static ur::task<> body(ur::context& ctx, test::rig& cables)
+
+/// The same, and also on the model of a card.
+#define DEVICES_TEST(name) DEVICES_TEST_AS(name, DOCTEST_ANONYMOUS(devices_test_))
+#define DEVICES_TEST_AS(name, body)                                   \
+  static ur::task<> body(ur::context& ctx, test::rig& cables);        \
+  TEST_CASE(name " (card model)") {                                   \
+    test::rig cables{model::cable_plan{.kind = model::family::roce}}; \
+    test::run([&](ur::context& ctx) { return body(ctx, cables); });   \
+  }                                                                   \
+  RIG_TEST_AS(name, body)
 
 /// The same on soft-RoCE alone.
 #define GUEST_TEST(name) GUEST_TEST_AS(name, DOCTEST_ANONYMOUS(guest_test_))

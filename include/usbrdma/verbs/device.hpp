@@ -8,6 +8,7 @@
 
 #include <usbrdma/core/detail/compilation.hpp>
 #include <usbrdma/io/context.hpp>
+#include <usbrdma/verbs/detail/native.hpp>
 #include <usbrdma/verbs/port.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
@@ -16,14 +17,16 @@ namespace detail {
 /// The registration behind a `verbs::window`, which ends no later than its region.
 class open_window final : public block_user {
  public:
-  open_window(memory_block& block, std::unique_ptr<registration> keys, shared_loop_lock lock)
-      : block_(&block), keys_(std::move(keys)), lock_(std::move(lock)) {
+  open_window(memory_block& block, std::unique_ptr<registration> keys, ibv_mr* native,
+              shared_loop_lock lock)
+      : block_(&block), keys_(std::move(keys)), native_(native), lock_(std::move(lock)) {
     block.add_user(*this, lock_);
   }
 
   ~open_window() { evict(); }
 
   std::uint32_t remote_key() const noexcept { return keys_->remote_key; }
+  ibv_mr* native() const noexcept { return keys_ ? native_ : nullptr; }
 
   void evict() noexcept override {
     const loop_guard guard(lock_);
@@ -34,6 +37,7 @@ class open_window final : public block_user {
  private:
   memory_block* block_;
   std::unique_ptr<registration> keys_;
+  ibv_mr* native_;
   shared_loop_lock lock_;
 };
 
@@ -55,6 +59,9 @@ class [[nodiscard]] window {
  public:
   /// The address, rkey and count that the peer needs.
   usbrdma::remote<T> remote() const noexcept { return remote_; }
+
+  /// The registration, with its lkey and rkey. Null once the region is destroyed.
+  ibv_mr* native_handle() const noexcept { return open_ ? open_->native() : nullptr; }
 
  private:
   friend detail::internal;
@@ -83,6 +90,7 @@ class device {
   USBRDMA_DECL device_info info() const;
 
   /// Lets peers reach `memory`, which is a region of this device's context or a part of one.
+  /// `access::read_write` also allows atomics.
   ///
   /// Throws `errc::invalid_argument` for other memory, `errc::access_denied` for the right to write
   /// to what is const, and `errc::limit_exceeded` at the memlock limit.
@@ -99,6 +107,16 @@ class device {
                              elements.size());
     return detail::internal::make<window<value>>(std::move(open), name);
   }
+
+  /// Likewise, but gives peers no rights. It is for the lkey, in requests of the program's own.
+  template <detail::readable_buffer R>
+  auto register_local(R&& memory) {
+    return expose(memory, access{});
+  }
+
+  /// The libibverbs objects. Whatever the program makes with them, it must destroy before this.
+  USBRDMA_DECL ibv_context* native_handle() const noexcept;
+  USBRDMA_DECL ibv_pd* native_pd() const noexcept;
 
  private:
   friend detail::internal;

@@ -30,6 +30,8 @@ struct device_info {
   std::string netdev;
   /// Why the port cannot carry a queue pair now, and the remedy. Empty if it can.
   std::string problem;
+  /// Whether the device has `fetch_add` and `compare_swap`. USB4 does not.
+  bool atomics = false;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::verbs

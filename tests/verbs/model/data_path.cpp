@@ -2,6 +2,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <utility>
 
 #include "world.hpp"
 
@@ -9,17 +10,36 @@ namespace model {
 namespace {
 
 std::optional<frame::type> frame_for(ibv_wr_opcode opcode, features offers) {
-  if (opcode == IBV_WR_SEND || (opcode == IBV_WR_SEND_WITH_IMM && offers != features::send_only)) {
-    return frame::type::send;
+  if (opcode == IBV_WR_SEND) return frame::type::send;
+  if (offers == features::send_only) return std::nullopt;
+  if (opcode == IBV_WR_SEND_WITH_IMM) return frame::type::send;
+  if (opcode == IBV_WR_RDMA_WRITE || opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
+    return frame::type::write;
+  if (offers != features::all) return std::nullopt;
+  if (opcode == IBV_WR_RDMA_READ) return frame::type::read;
+  return opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ? frame::type::fetch_add : frame::type::compare_swap;
+}
+
+/// Copies inline data, which needs no key and may change as soon as the post returns.
+int copy_inline(world& all, const queue_pair& pair, send_request& sent) {
+  std::vector<std::byte> bytes;
+  for (const ibv_sge& piece : std::exchange(sent.pieces, {})) {
+    const auto* source = reinterpret_cast<const std::byte*>(piece.addr);
+    bytes.insert(bytes.end(), source, source + piece.length);
   }
-  if (opcode == IBV_WR_RDMA_WRITE && offers != features::send_only) return frame::type::write;
-  if (opcode == IBV_WR_RDMA_READ && offers == features::all) return frame::type::read;
-  return std::nullopt;
+  if (is_usb4(*pair.end) || sent.request.fetches() ||
+      bytes.size() > pair.capacity.max_inline_data) {
+    return all.breach("a send has inline data that was not granted", EOPNOTSUPP);
+  }
+  ++all.host_of(pair.context).calls.inline_sends;
+  sent.request.length = static_cast<std::uint32_t>(bytes.size());
+  sent.request.bytes = std::make_shared<std::vector<std::byte>>(std::move(bytes));
+  return 0;
 }
 
 /// Checks a request's memory and, unless it is a READ, copies it as the driver does at the post.
 int gather(world& all, send_request& sent) {
-  const bool reading = sent.request.what == frame::type::read;
+  const bool reading = sent.request.fetches();
   std::vector<std::byte> bytes;
   std::uint64_t length = 0;
   for (const ibv_sge& piece : sent.pieces) {
@@ -48,21 +68,19 @@ int check_send(world& all, const queue_pair& pair, const ibv_send_wr& request) {
     return EINVAL;  // Refused, not flushed. The program may not know yet, so it is no breach.
   }
   if (pair.condition != IBV_QPS_RTS) return all.breach("a send was posted before RTS", EINVAL);
-  if ((request.send_flags & IBV_SEND_INLINE) != 0) {
-    const bool fits = request.num_sge == 1 && request.opcode != IBV_WR_RDMA_READ &&
-                      request.sg_list->length <= pair.capacity.max_inline_data;
-    if (!fits) return all.breach("a send has inline data that was not granted", EOPNOTSUPP);
-  }
-  if ((request.send_flags & IBV_SEND_SIGNALED) == 0) {
+  if ((request.send_flags & IBV_SEND_SIGNALED) == 0 && is_usb4(*pair.end)) {
     return all.breach("a send is unsignalled, so even its failure would go unreported", EINVAL);
   }
-  if (request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM || request.opcode > IBV_WR_RDMA_READ) {
-    return all.breach("an operation that the driver lacks or mishandles was posted", EOPNOTSUPP);
+  if (request.opcode > (has_atomics(*pair.end) ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_RDMA_READ)) {
+    return all.breach("an operation that the driver lacks was posted", EOPNOTSUPP);
+  }
+  if (request.opcode >= IBV_WR_RDMA_READ && pair.qp_type == IBV_QPT_UC) {
+    return all.breach("a READ or an atomic was posted on UC", EINVAL);
   }
   if (request.num_sge < 0 || std::uint32_t(request.num_sge) > pair.capacity.max_send_sge) {
     return all.breach("a send has too many pieces", EINVAL);
   }
-  if (pair.sends.size() >= pair.capacity.max_send_wr) {
+  if ((is_usb4(*pair.end) ? pair.sends.size() : pair.places_taken) >= pair.capacity.max_send_wr) {
     return all.breach("a send queue was overfilled", ENOMEM);
   }
   const bool connected = is_up(*pair.end) && pair.end->rails[pair.rail].present;
@@ -80,9 +98,22 @@ int post_one_send(world& all, queue_pair& pair, const ibv_send_wr& request) {
   sent.request.what = *what;
   sent.request.address = request.wr.rdma.remote_addr;
   sent.request.rkey = request.wr.rdma.rkey;
-  if (request.opcode == IBV_WR_SEND_WITH_IMM) sent.request.immediate = request.imm_data;
-  if (const int refusal = gather(all, sent)) return refusal;
-  if (*what == frame::type::write && sent.request.length == 0) {
+  sent.signalled = (request.send_flags & IBV_SEND_SIGNALED) != 0;
+  if (request.opcode == IBV_WR_SEND_WITH_IMM || request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM) {
+    sent.request.immediate = request.imm_data;
+  }
+  const bool is_inline = (request.send_flags & IBV_SEND_INLINE) != 0;
+  if (const int refusal = is_inline ? copy_inline(all, pair, sent) : gather(all, sent))
+    return refusal;
+  if (request.opcode > IBV_WR_RDMA_READ) {
+    sent.request.rkey = request.wr.atomic.rkey;
+    sent.request.compare_or_add = request.wr.atomic.compare_add;
+    sent.request.swap = request.wr.atomic.swap;
+    if (sent.request.length != 8 || sent.request.address % 8 != 0) {
+      return all.breach("an atomic is not on 8 aligned bytes", EINVAL);
+    }
+  }
+  if (request.opcode == IBV_WR_RDMA_WRITE && sent.request.length == 0) {
     return all.breach("an empty WRITE would fail the queue pair", EINVAL);
   }
   sent.request.psn = pair.next_psn;
@@ -90,9 +121,11 @@ int post_one_send(world& all, queue_pair& pair, const ibv_send_wr& request) {
   sent.due = clock::now() + ack_timeout(pair);
   const bool never_retried = *what == frame::type::read && plan.kind == family::usb4;
   sent.retries_left = never_retried ? 0 : pair.settings.retry_cnt;
-  if ((request.send_flags & IBV_SEND_INLINE) != 0) ++all.host_of(pair.context).calls.inline_sends;
+  sent.acknowledged = !is_acknowledged(pair);
+  ++pair.places_taken;
   pair.sends.push_back(std::move(sent));
   all.transmit_queued(pair);
+  if (!is_acknowledged(pair)) all.complete_acknowledged(pair, false);
   return 0;
 }
 
@@ -101,18 +134,20 @@ int post_one_receive(world& all, queue_pair& pair, const ibv_recv_wr& request) {
   if (pair.condition == IBV_QPS_RESET) {
     return all.breach("a receive was posted before INIT", EINVAL);
   }
-  if (request.num_sge > 1) {
+  if (request.num_sge < 0 || std::uint32_t(request.num_sge) > pair.capacity.max_recv_sge ||
+      (request.num_sge > 1 && is_usb4(*pair.end))) {
     return all.breach("a receive has several pieces: four are reported, one works", EINVAL);
   }
   if (pair.receives.size() >= pair.capacity.max_recv_wr) {
     return all.breach("a receive queue was overfilled", ENOMEM);
   }
-  const ibv_sge target = request.num_sge == 1 ? *request.sg_list : ibv_sge{};
-  if (request.num_sge == 1 &&
-      all.resolve(target.lkey, target.addr, target.length, IBV_ACCESS_LOCAL_WRITE) == nullptr) {
-    return all.breach("a receive names memory that is not registered for writing", EFAULT);
+  const std::vector<ibv_sge> pieces(request.sg_list, request.sg_list + request.num_sge);
+  for (const ibv_sge& piece : pieces) {
+    if (all.resolve(piece.lkey, piece.addr, piece.length, IBV_ACCESS_LOCAL_WRITE) == nullptr) {
+      return all.breach("a receive names memory that is not registered for writing", EFAULT);
+    }
   }
-  pair.receives.push_back({request.wr_id, target});
+  pair.receives.push_back({request.wr_id, pieces});
   return 0;
 }
 
@@ -167,14 +202,16 @@ int poll_cq(ibv_cq* queue, int room, ibv_wc* entries) {
   const std::scoped_lock lock(all.mutex);
   auto& own = *static_cast<completion_queue*>(queue);
   if (own.overflowed) return -1;
+  host& owner = all.host_of(queue->context);
   int count = 0;
   for (; count < room && !own.entries.empty(); own.entries.pop_front()) {
     const completion& done = own.entries.front();
     if (done.posted) check_unchanged(all, done);
+    if (done.frees != 0) owner.queue_pairs.at(done.entry.qp_num).places_taken -= done.frees;
     entries[count++] = done.entry;
   }
-  call_counts& calls = all.host_of(queue->context).calls;
-  ++(count == 0 ? calls.empty_poll : calls.poll);
+  owner.calls.completions += static_cast<std::uint64_t>(count);
+  ++(count == 0 ? owner.calls.empty_poll : owner.calls.poll);
   return count;
 }
 

@@ -42,11 +42,11 @@ ibv_mr* add_registration(world& all, ibv_pd* pd, void* address, std::size_t leng
 }
 
 bool uses(const queue_pair& pair, std::uint32_t key) {
-  return std::ranges::any_of(pair.receives,
-                             [&](const auto& posted) { return posted.target.lkey == key; }) ||
-         std::ranges::any_of(pair.sends, [&](const send_request& sent) {
-           return std::ranges::count(sent.pieces, key, &ibv_sge::lkey) != 0;
-         });
+  const auto names_key = [&](const auto& posted) {
+    return std::ranges::count(posted.pieces, key, &ibv_sge::lkey) != 0;
+  };
+  return std::ranges::any_of(pair.receives, names_key) ||
+         std::ranges::any_of(pair.sends, names_key);
 }
 
 }  // namespace
@@ -102,6 +102,8 @@ int query_device(world& all, ibv_context* opened, ibv_device_attr* attributes) {
   attributes->max_qp = plan.apple_mode ? 1 : 256;
   attributes->max_qp_wr = max_queue_depth;
   attributes->max_sge = 4;
+  attributes->max_sge_rd = plan.kind == family::usb4 ? 4 : 3;
+  attributes->atomic_cap = has_atomics(*own(opened).end) ? IBV_ATOMIC_HCA : IBV_ATOMIC_NONE;
   attributes->max_cq = 256;
   attributes->max_cqe = max_completions;
   attributes->max_mr = 1024;

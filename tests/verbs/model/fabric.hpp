@@ -21,7 +21,8 @@ namespace model {
 
 enum class family { usb4, roce, infiniband, iwarp };
 
-/// The operations that a device has beside SEND. It refuses the others with EOPNOTSUPP.
+/// The operations that a device has beside SEND. It refuses the others with EOPNOTSUPP. A card that
+/// has all has atomics too.
 enum class features { all, no_read, send_only };
 
 /// One row of a GID table. An empty address is a hole.
@@ -73,6 +74,7 @@ struct call_counts {
   std::uint64_t dma_buf_registrations = 0;
   std::uint64_t queue_pairs = 0;
   std::uint64_t inline_sends = 0;
+  std::uint64_t completions = 0;
   /// The 4 KiB steps that the USB4 driver has taken through registrations. It walks one from its
   /// start for every frame that it copies, whatever the size of the pages.
   std::uint64_t page_steps = 0;

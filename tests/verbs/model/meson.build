@@ -20,6 +20,7 @@ modelled_calls = [
   'ibv_open_device',
   'ibv_query_device',
   'ibv_query_port',
+  'ibv_query_qp',
   'ibv_reg_dmabuf_mr',
   'ibv_reg_mr_iova2',
 ]

@@ -12,17 +12,19 @@ namespace model {
 namespace {
 
 /// The attributes that each step up takes. The kernel accepts no fewer, and we need no more.
-int mask_for(ibv_qp_state from, ibv_qp_state to) {
+int mask_for(ibv_qp_type type, ibv_qp_state from, ibv_qp_state to) {
+  const auto if_reliable = [&](int mask) { return type == IBV_QPT_RC ? mask : 0; };
   if (from == IBV_QPS_RESET && to == IBV_QPS_INIT) {
     return IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
   }
   if (from == IBV_QPS_INIT && to == IBV_QPS_RTR) {
     return IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-           IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+           if_reliable(IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
   }
   if (from == IBV_QPS_RTR && to == IBV_QPS_RTS) {
-    return IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
-           IBV_QP_MAX_QP_RD_ATOMIC;
+    return IBV_QP_STATE | IBV_QP_SQ_PSN |
+           if_reliable(IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+                       IBV_QP_MAX_QP_RD_ATOMIC);
   }
   return 0;
 }
@@ -62,13 +64,18 @@ int step_up(world& all, queue_pair& pair, const ibv_qp_attr& wanted) {
     settings.ah_attr = wanted.ah_attr;
     settings.path_mtu = wanted.path_mtu;
     settings.dest_qp_num = wanted.dest_qp_num;
+    settings.max_dest_rd_atomic = wanted.max_dest_rd_atomic;
+    settings.min_rnr_timer = wanted.min_rnr_timer;
     pair.expected_psn = wanted.rq_psn & psn_mask;
   } else {
-    if (wanted.timeout == 0) {
+    const bool reliable = pair.qp_type == IBV_QPT_RC;
+    if (reliable && wanted.timeout == 0 && is_usb4(*pair.end)) {
       return all.breach("timeout 0 means one jiffy here, not for ever", EINVAL);
     }
-    settings.timeout = wanted.timeout;
-    settings.retry_cnt = wanted.retry_cnt;
+    settings.timeout = reliable ? wanted.timeout : 20;  // The USB4 driver gives UC about 5 s.
+    settings.retry_cnt = reliable ? wanted.retry_cnt : 0;
+    settings.rnr_retry = wanted.rnr_retry;
+    settings.max_rd_atomic = wanted.max_rd_atomic;
     pair.next_psn = wanted.sq_psn & psn_mask;
   }
   pair.state = pair.condition = wanted.qp_state;
@@ -156,8 +163,8 @@ void ack_cq_events(world& /*all*/, ibv_cq* queue, unsigned count) {
 
 ibv_qp* create_qp(world& all, ibv_pd* pd, ibv_qp_init_attr* wanted) {
   port& end = *own(pd->context).end;
-  if (wanted->qp_type != IBV_QPT_RC || wanted->srq != nullptr) {
-    return refuse(all.breach("only RC without a shared receive queue is safe", EOPNOTSUPP));
+  if ((wanted->qp_type != IBV_QPT_RC && wanted->qp_type != IBV_QPT_UC) || wanted->srq != nullptr) {
+    return refuse(all.breach("only RC or UC without a shared receive queue is safe", EOPNOTSUPP));
   }
   const ibv_qp_cap& size = wanted->cap;
   if (std::max(size.max_send_wr, size.max_recv_wr) > max_queue_depth ||
@@ -182,7 +189,7 @@ ibv_qp* create_qp(world& all, ibv_pd* pd, ibv_qp_init_attr* wanted) {
   added.send_cq = wanted->send_cq;
   added.recv_cq = wanted->recv_cq;
   added.qp_num = number;
-  added.qp_type = IBV_QPT_RC;
+  added.qp_type = wanted->qp_type;
   added.end = &end;
   added.capacity = size;
   added.rail = least_used - end.rails.begin();
@@ -197,11 +204,22 @@ int modify_qp(world& all, ibv_qp* pair, ibv_qp_attr* settings, int mask) {
     all.fail(changed);
     return 0;
   }
-  if (mask != mask_for(changed.condition, settings->qp_state)) {
+  if (mask != mask_for(changed.qp_type, changed.condition, settings->qp_state)) {
     return all.breach("a queue pair was given a wrong state or attribute mask", EINVAL);
   }
   if (strikes(all, *changed.end, "ibv_modify_qp")) return EIO;
   return step_up(all, changed, *settings);
+}
+
+int query_qp(world& /*all*/, ibv_qp* pair, ibv_qp_attr* settings, int /*mask*/,
+             ibv_qp_init_attr* made) {
+  const auto& asked = *static_cast<queue_pair*>(pair);
+  *settings = asked.settings;
+  settings->qp_state = asked.condition;
+  *made = {};
+  made->cap = settings->cap = asked.capacity;
+  made->qp_type = asked.qp_type;
+  return 0;
 }
 
 int destroy_qp(world& all, ibv_qp* pair) {

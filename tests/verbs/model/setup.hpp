@@ -31,6 +31,7 @@ int get_cq_event(world& all, ibv_comp_channel* channel, ibv_cq** queue, void** u
 void ack_cq_events(world& all, ibv_cq* queue, unsigned count);
 ibv_qp* create_qp(world& all, ibv_pd* pd, ibv_qp_init_attr* wanted);
 int modify_qp(world& all, ibv_qp* pair, ibv_qp_attr* settings, int mask);
+int query_qp(world& all, ibv_qp* pair, ibv_qp_attr* settings, int mask, ibv_qp_init_attr* made);
 int destroy_qp(world& all, ibv_qp* pair);
 
 /// Counts a set-up call on `end`, and says whether it is the one chosen to fail.

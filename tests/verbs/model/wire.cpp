@@ -1,9 +1,11 @@
-// The reliable connection: frames, acknowledgements, retransmission and completions.
+// The connection: frames, acknowledgements, retransmission and completions.
 
 #include <sys/eventfd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
+#include <span>
 #include <utility>
 
 #include "world.hpp"
@@ -103,20 +105,26 @@ bool complete(world& all, const queue_pair& pair, ibv_cq* destination, completio
   return !chosen;
 }
 
-bool complete_send(world& all, const queue_pair& pair, const send_request& sent,
-                   ibv_wc_status status) {
-  completion done{{}, sent.pieces, sent.request.bytes};
+ibv_wc_opcode completion_opcode(frame::type what) {
+  constexpr std::array opcodes{IBV_WC_SEND, IBV_WC_RDMA_WRITE, IBV_WC_FETCH_ADD, IBV_WC_COMP_SWAP,
+                               IBV_WC_RDMA_READ};
+  return opcodes.at(static_cast<std::size_t>(what));
+}
+
+bool complete_send(world& all, queue_pair& pair, const send_request& sent, ibv_wc_status status) {
+  ++pair.unreported;
+  if (!sent.signalled && status == IBV_WC_SUCCESS) return true;
+  completion done{{}, sent.pieces, sent.request.bytes, std::exchange(pair.unreported, 0)};
   done.entry.wr_id = sent.id;
   done.entry.status = status;
   done.entry.byte_len = sent.request.length;
-  done.entry.opcode = sent.request.what == frame::type::send    ? IBV_WC_SEND
-                      : sent.request.what == frame::type::write ? IBV_WC_RDMA_WRITE
-                                                                : IBV_WC_RDMA_READ;
+  done.entry.opcode = completion_opcode(sent.request.what);
   return complete(all, pair, pair.send_cq, std::move(done));
 }
 
 void answer(world& all, const queue_pair& pair, const frame& request, frame::type what,
             payload bytes = nullptr) {
+  if (!is_acknowledged(pair)) return;
   frame reply;
   reply.what = what;
   reply.psn = request.psn;
@@ -124,44 +132,69 @@ void answer(world& all, const queue_pair& pair, const frame& request, frame::typ
   all.transmit(pair, std::move(reply));
 }
 
-frame::type accept_send(world& all, queue_pair& pair, const frame& request) {
-  if (pair.receives.empty()) {
-    all.breach("a SEND found no receive posted");
-    return frame::type::not_ready;
+ibv_wc_status scatter(world& all, const queue_pair& pair, const std::vector<ibv_sge>& pieces,
+                      std::span<const std::byte> bytes) {
+  std::size_t room = 0;
+  for (const ibv_sge& piece : pieces) room += piece.length;
+  if (bytes.size() > room) return IBV_WC_LOC_LEN_ERR;
+  for (const ibv_sge& piece : pieces) {
+    const std::size_t size = std::min<std::size_t>(piece.length, bytes.size());
+    if (size == 0) continue;
+    std::byte* target = all.resolve(piece.lkey, piece.addr, size, IBV_ACCESS_LOCAL_WRITE);
+    if (target == nullptr) return IBV_WC_LOC_PROT_ERR;
+    all.walk_pages(pair, piece.lkey, piece.addr, size);
+    std::memcpy(target, bytes.data(), size);
+    bytes = bytes.subspan(size);
   }
-  const receive_request posted = pair.receives.front();
+  return IBV_WC_SUCCESS;
+}
+
+/// Uses up a receive, for a SEND or for a WRITE with immediate data that is in place.
+frame::type consume_receive(world& all, queue_pair& pair, const frame& request) {
+  const receive_request posted = std::move(pair.receives.front());
   pair.receives.pop_front();
   completion done;
   done.entry.wr_id = posted.id;
-  done.entry.opcode = IBV_WC_RECV;
   done.entry.byte_len = request.length;
   done.entry.imm_data = request.immediate.value_or(0);
   done.entry.wc_flags = request.immediate ? IBV_WC_WITH_IMM : 0;
-  if (request.length > posted.target.length) {
-    done.entry.status = IBV_WC_LOC_LEN_ERR;
-  } else if (request.length != 0) {
-    std::byte* target =
-        all.resolve(posted.target.lkey, posted.target.addr, request.length, IBV_ACCESS_LOCAL_WRITE);
-    if (target == nullptr) {
-      done.entry.status = IBV_WC_LOC_PROT_ERR;
-    } else {
-      std::memcpy(target, request.bytes->data(), request.length);
-      all.walk_pages(pair, posted.target.lkey, posted.target.addr, request.length);
-      pair.end->link->carried.sent += request.length;
-    }
+  if (request.what == frame::type::write) {
+    done.entry.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
+    if (is_usb4(*pair.end)) done.entry.byte_len = 0;
+  } else {
+    done.entry.opcode = IBV_WC_RECV;
+    done.entry.status = scatter(all, pair, posted.pieces, *request.bytes);
+    if (done.entry.status == IBV_WC_SUCCESS) pair.end->link->carried.sent += request.length;
   }
   const bool fits = done.entry.status == IBV_WC_SUCCESS;
   if (!complete(all, pair, pair.recv_cq, done)) all.fail(pair);
   return fits ? frame::type::ack : frame::type::refusal;
 }
 
+void apply_atomic(const frame& request, std::byte* target) {
+  std::uint64_t value = 0;
+  std::memcpy(&value, target, sizeof value);
+  if (request.what == frame::type::fetch_add) {
+    value += request.compare_or_add;
+  } else if (value == request.compare_or_add) {
+    value = request.swap;
+  }
+  std::memcpy(target, &value, sizeof value);
+}
+
 void execute(world& all, queue_pair& pair, const frame& request) {
+  if ((request.what == frame::type::send || request.immediate) && pair.receives.empty()) {
+    if (is_acknowledged(pair)) all.breach("a SEND found no receive posted");
+    return answer(all, pair, request, frame::type::not_ready);
+  }
   if (request.what == frame::type::send) {
-    answer(all, pair, request, accept_send(all, pair, request));
-    return;
+    return answer(all, pair, request, consume_receive(all, pair, request));
   }
   const bool writing = request.what == frame::type::write;
-  const unsigned right = writing ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ;
+  const bool reading = request.what == frame::type::read;
+  const unsigned right = writing   ? IBV_ACCESS_REMOTE_WRITE
+                         : reading ? IBV_ACCESS_REMOTE_READ
+                                   : IBV_ACCESS_REMOTE_ATOMIC;
   std::byte* target = all.resolve(request.rkey, request.address, request.length, right);
   if (target == nullptr || (pair.settings.qp_access_flags & right) == 0) {
     all.breach(std::string(writing ? "a WRITE" : "a READ") + " named memory it may not reach");
@@ -169,18 +202,21 @@ void execute(world& all, queue_pair& pair, const frame& request) {
     if (!is_usb4(*pair.end)) all.fail(pair);  // USB4 goes on to the next request.
   } else if (writing) {
     all.walk_pages(pair, request.rkey, request.address, request.length);
-    std::memcpy(target, request.bytes->data(), request.length);
+    std::ranges::copy(*request.bytes, target);
     pair.end->link->carried.written += request.length;
-    answer(all, pair, request, frame::type::ack);
+    answer(all, pair, request,
+           request.immediate ? consume_receive(all, pair, request) : frame::type::ack);
   } else {
     all.walk_pages(pair, request.rkey, request.address, 1);  // It copies the range in one call.
     answer(all, pair, request, frame::type::read_reply,
            std::make_shared<std::vector<std::byte>>(target, target + request.length));
+    if (!reading) apply_atomic(request, target);
   }
 }
 
 /// Applies requests in PSN order. One from the past is acknowledged and thrown away.
 void receive_request_frame(world& all, queue_pair& pair, const frame& request) {
+  if (!is_acknowledged(pair)) return execute(all, pair, request);  // UC goes on after a gap.
   if (((request.psn - pair.expected_psn) & psn_mask) > psn_mask / 2) {
     answer(all, pair, request, frame::type::ack);
     return;
@@ -199,42 +235,16 @@ void receive_request_frame(world& all, queue_pair& pair, const frame& request) {
   }
 }
 
-/// SENDs and WRITEs complete in the order posted, and READs in an order of their own.
-void complete_acknowledged(world& all, queue_pair& pair, bool reads) {
-  for (auto each = pair.sends.begin(); each != pair.sends.end();) {
-    if ((each->request.what == frame::type::read) != reads) {
-      ++each;
-      continue;
-    }
-    if (!each->acknowledged) return;
-    const bool healthy = complete_send(all, pair, *each, IBV_WC_SUCCESS);
-    each = pair.sends.erase(each);
-    if (!healthy) {
-      all.fail(pair);
-      return;
-    }
-  }
-}
-
-void scatter(world& all, const queue_pair& pair, const send_request& read,
-             const std::vector<std::byte>& bytes) {
-  std::size_t offset = 0;
-  for (const ibv_sge& piece : read.pieces) {
-    if (std::byte* target = all.resolve(piece.lkey, piece.addr, piece.length, 0)) {
-      all.walk_pages(pair, piece.lkey, piece.addr, piece.length);
-      std::memcpy(target, bytes.data() + offset, piece.length);
-    }
-    offset += piece.length;
-  }
-}
-
 void receive_reply(world& all, queue_pair& pair, const frame& reply) {
   const auto sent = std::ranges::find_if(
       pair.sends, [&](const send_request& each) { return each.request.psn == reply.psn; });
   if (sent == pair.sends.end()) return;
-  const bool reading = sent->request.what == frame::type::read;
+  const bool reading = sent->request.fetches();
   if (reply.what == frame::type::not_ready) {
     all.fail(pair, IBV_WC_RNR_RETRY_EXC_ERR);
+  } else if (reply.what == frame::type::refusal && !is_usb4(*pair.end)) {
+    const bool sending = sent->request.what == frame::type::send;
+    all.fail(pair, sending ? IBV_WC_REM_INV_REQ_ERR : IBV_WC_REM_ACCESS_ERR);
   } else if (reply.what == frame::type::refusal && reading) {
     complete_send(all, pair, *sent, IBV_WC_GENERAL_ERR);  // And the queue pair stays up.
     pair.sends.erase(sent);
@@ -242,17 +252,18 @@ void receive_reply(world& all, queue_pair& pair, const frame& reply) {
     all.fail(pair);
   } else if (reading == (reply.what == frame::type::read_reply)) {
     if (reading) {
-      scatter(all, pair, *sent, *reply.bytes);
+      scatter(all, pair, sent->pieces, *reply.bytes);
       pair.end->link->carried.read += reply.bytes->size();
     }
     sent->acknowledged = true;
-    complete_acknowledged(all, pair, reading);
+    all.complete_acknowledged(pair, reading);
   }
 }
 
 }  // namespace
 
 clock::duration ack_timeout(const queue_pair& pair) {
+  if (pair.settings.timeout == 0) return std::chrono::hours(24);
   return std::chrono::nanoseconds(4096ULL << pair.settings.timeout);
 }
 
@@ -313,6 +324,20 @@ void world::transmit_queued(queue_pair& pair) {
         walk_pages(pair, piece.lkey, piece.addr, piece.length);
     }
     transmit(pair, sent.request);
+  }
+}
+
+// Requests complete in the order posted, but on USB4 READs have an order of their own.
+void world::complete_acknowledged(queue_pair& pair, bool reads) {
+  for (auto each = pair.sends.begin(); each != pair.sends.end();) {
+    if (is_usb4(*pair.end) && each->request.fetches() != reads) {
+      ++each;
+      continue;
+    }
+    if (!each->acknowledged) return;
+    const bool healthy = complete_send(*this, pair, *each, IBV_WC_SUCCESS);
+    each = pair.sends.erase(each);
+    if (!healthy) return fail(pair);
   }
 }
 

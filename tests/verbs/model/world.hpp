@@ -72,6 +72,8 @@ struct completion {
   ibv_wc entry{};
   std::vector<ibv_sge> sources;
   payload posted;
+  /// The places in a card's send queue that come free when it is polled.
+  std::size_t frees = 0;
 };
 
 struct completion_queue : ibv_cq {
@@ -88,7 +90,17 @@ struct event_channel : ibv_comp_channel {
 };
 
 struct frame {
-  enum class type { send, write, read, ack, read_reply, refusal, not_ready };
+  enum class type {
+    send,
+    write,
+    fetch_add,
+    compare_swap,
+    read,
+    ack,
+    read_reply,
+    refusal,
+    not_ready
+  };
 
   type what = type::send;
   port* to = nullptr;
@@ -99,9 +111,14 @@ struct frame {
   std::uint32_t rkey = 0;
   std::uint32_t length = 0;
   std::optional<std::uint32_t> immediate;
+  std::uint64_t compare_or_add = 0;
+  std::uint64_t swap = 0;
   /// A USB4 SEND whose first frame was lost, and a later one not.
   bool headless = false;
   payload bytes;
+
+  /// Whether it is a request whose answer holds bytes.
+  [[nodiscard]] bool fetches() const { return what >= type::fetch_add && what <= type::read; }
 };
 
 struct send_request {
@@ -112,11 +129,12 @@ struct send_request {
   int retries_left = 0;
   bool queued = true;  // It waits for its rail's credits.
   bool acknowledged = false;
+  bool signalled = true;
 };
 
 struct receive_request {
   std::uint64_t id = 0;
-  ibv_sge target{};
+  std::vector<ibv_sge> pieces;
 };
 
 struct queue_pair : ibv_qp {
@@ -129,6 +147,9 @@ struct queue_pair : ibv_qp {
   bool post_failed = false;
   std::uint32_t next_psn = 0;
   std::uint32_t expected_psn = 0;
+  /// A card keeps a request's place until its completion, or a later one, has been polled.
+  std::size_t places_taken = 0;
+  std::size_t unreported = 0;
   std::deque<send_request> sends;
   std::deque<receive_request> receives;
   std::map<std::uint32_t, frame> early;
@@ -211,6 +232,8 @@ struct world {
   void transmit(const queue_pair& sender, frame sent);
   /// Transmits the requests that wait, in order, as far as the rail's credits allow.
   void transmit_queued(queue_pair& pair);
+  /// Completes the requests that are acknowledged, as far as the device's order allows.
+  void complete_acknowledged(queue_pair& pair, bool reads);
   /// Queues the completions that were held back.
   void release_late(completion_queue& queue);
   /// Delivers frames, and the answers to them, until none is left.
@@ -230,6 +253,15 @@ inline bool count_down(std::uint64_t& left) {
 }
 
 inline bool is_usb4(const port& end) { return end.link->plan.kind == family::usb4; }
+
+inline bool has_atomics(const port& end) {
+  return !is_usb4(end) && end.link->plan.offers == features::all;
+}
+
+/// The USB4 driver acknowledges UC as it does RC, but never resends.
+inline bool is_acknowledged(const queue_pair& pair) {
+  return pair.qp_type == IBV_QPT_RC || is_usb4(*pair.end);
+}
 
 inline bool is_up(const port& end) {
   return end.link->condition != cable::state::pulled &&

@@ -45,6 +45,8 @@ WRAP(int, ibv_get_cq_event, get_cq_event, (ibv_comp_channel* a, ibv_cq** b, void
 WRAP(void, ibv_ack_cq_events, ack_cq_events, (ibv_cq* a, unsigned b), (a, b))
 WRAP(ibv_qp*, ibv_create_qp, create_qp, (ibv_pd* a, ibv_qp_init_attr* b), (a, b))
 WRAP(int, ibv_modify_qp, modify_qp, (ibv_qp* a, ibv_qp_attr* b, int c), (a, b, c))
+WRAP(int, ibv_query_qp, query_qp,
+     (ibv_qp* a, ibv_qp_attr* b, int c, ibv_qp_init_attr* d), (a, b, c, d))
 WRAP(int, ibv_destroy_qp, destroy_qp, (ibv_qp* a), (a))
 // clang-format on
 

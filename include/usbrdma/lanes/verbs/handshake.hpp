@@ -26,8 +26,11 @@ class verbs_resources {
       : loop_(&loop) {
     const bool usb4 = facts.info.usb4;
     if (usb4) domain->await_closing();
-    connection = std::make_shared<verbs_connection>(
-        domain, std::move(facts), verbs_lane::send_depth, verbs_lane::receive_depth);
+    const verbs::queue_pair_options options{.send_depth = verbs_lane::send_depth,
+                                            .receive_depth = verbs_lane::receive_depth,
+                                            .send_sges = 1,
+                                            .receive_sges = 1};
+    connection = std::make_shared<verbs_connection>(domain, std::move(facts), options);
     pool = std::make_unique<pipe_pool>(*connection);
     // On USB4 everything goes through the pool: see `pipe_pool`. Without a scratch page, the peer
     // uses neither WRITE nor READ on users' memory.
@@ -165,8 +168,8 @@ class verbs_handshake : verbs_resources, immovable {
                     " with MTU ", std::min(own_.address.mtu, peer_.address.mtu));
     parameters_.peer_slots = peer_.slots;
     parameters_.max_message = std::min(own_.max_message, peer_.max_message);
-    return connect_off_loop(connection, peer_.address, source,
-                            std::min(own_.max_reads, peer_.max_reads));
+    connection->limit_reads(std::min(own_.max_reads, peer_.max_reads));
+    return connect_off_loop(connection, peer_.address, source);
   }
 
   void post_receive() {

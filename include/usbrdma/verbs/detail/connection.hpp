@@ -1,6 +1,6 @@
 #pragma once
 
-// One RC queue pair: creating, connecting, posting to, polling and destroying it.
+// One queue pair: creating, connecting, posting to, polling and destroying it.
 
 #include <fcntl.h>
 #include <sys/random.h>
@@ -14,6 +14,7 @@
 #include <usbrdma/core/detail/time.hpp>
 #include <usbrdma/verbs/connection.hpp>
 #include <usbrdma/verbs/detail/domain.hpp>
+#include <usbrdma/verbs/detail/pair_options.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -26,46 +27,58 @@ inline const char* malformed_field(const verbs::endpoint& peer) noexcept {
   return nullptr;
 }
 
-/// An RC queue pair with its completion queue and the buffers that its requests use. It does not
+/// A queue pair with its completion queue and the buffers that its requests use. It does not
 /// depend on an event loop. One thread posts and polls; `connect` and `destroy` can block, and may
 /// run on another.
 ///
-/// It asks for nothing that the USB4 driver lacks. Callers signal every request, and never have
-/// more unpolled than the depths, so the completion queue cannot overflow.
+/// Callers signal the last request of each post, and on USB4 every one. They never have more
+/// requests unpolled than the depths, so the completion queue cannot overflow.
 class verbs_connection : immovable {
  public:
-  verbs_connection(std::shared_ptr<verbs_domain> domain, port_facts facts, std::uint32_t send_depth,
-                   std::uint32_t receive_depth)
-      : domain_(std::move(domain)), facts_(std::move(facts)) {
+  /// The bit that the id of an unsignalled request has, and no other.
+  static constexpr std::uint64_t unsignalled = std::uint64_t{1} << 63;
+
+  verbs_connection(std::shared_ptr<verbs_domain> domain, port_facts facts,
+                   const verbs::queue_pair_options& options)
+      : domain_(std::move(domain)),
+        facts_(std::move(facts)),
+        options_(complete_options(options, facts_, domain_->device().attributes())) {
     ibv_context* opened = domain_->device().context();
     channel_ = own_result(ibv_create_comp_channel(opened), name(), "ibv_create_comp_channel");
     channel_mark_ = close_on_fork(channel_->fd);
     check(::fcntl(channel_->fd, F_SETFL, O_NONBLOCK), "fcntl");
-    const auto completions = static_cast<int>(send_depth + receive_depth);
+    const auto completions = static_cast<int>(options_.send_depth + options_.receive_depth);
     queue_ = own_result(ibv_create_cq(opened, completions, nullptr, channel_.get(), 0), name(),
                         "ibv_create_cq");
-    create_pair(send_depth, receive_depth);
+    create_pair();
     number_ = pair_->qp_num;
 
     // Queue pair numbers repeat after a reboot, so only a random first PSN tells old frames from
     // new.
-    check(::getrandom(&psn_, sizeof psn_, 0), "getrandom");
-    psn_ &= 0xff'ffff;
+    std::uint32_t random = 0;
+    check(::getrandom(&random, sizeof random, 0), "getrandom");
+    options_.psn = options_.psn.value_or(random & largest_psn);
     ibv_qp_attr initial{};
     initial.port_num = facts_.info.port;
-    initial.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
+    initial.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
+    if (is_reliable()) initial.qp_access_flags |= IBV_ACCESS_REMOTE_READ;
+    if (is_reliable() && facts_.info.atomics) initial.qp_access_flags |= IBV_ACCESS_REMOTE_ATOMIC;
     move_to(IBV_QPS_INIT, initial, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, "INIT");
   }
 
   ~verbs_connection() { destroy(); }
 
   const port_facts& facts() const noexcept { return facts_; }
+  /// Every field has a value.
+  const verbs::queue_pair_options& options() const noexcept { return options_; }
   const std::string& name() const noexcept { return facts_.info.name; }
   verbs_domain& domain() const noexcept { return *domain_; }
   int event_descriptor() const noexcept { return channel_->fd; }
+  ibv_qp* native_pair() const noexcept { return pair_.get(); }
 
   verbs::endpoint local(const gid_entry& source) const noexcept {
-    return {source.value, number_, psn_, facts_.lid, static_cast<std::uint16_t>(facts_.info.mtu)};
+    return {source.value, number_, *options_.psn, facts_.lid,
+            static_cast<std::uint16_t>(*options_.mtu)};
   }
 
   /// A registered buffer that lasts as long as the queue pair.
@@ -75,58 +88,67 @@ class verbs_connection : immovable {
   }
 
   /// The largest SEND that the device takes inside its request. Zero on USB4.
-  std::size_t max_inline() const noexcept { return max_inline_; }
+  std::size_t max_inline() const noexcept { return *options_.max_inline; }
 
   /// For a peer that only a global route header reaches. Call it before `connect`.
   void require_global_route() noexcept { facts_.needs_global_route = true; }
 
-  /// Blocks while the kernel resolves the peer's address. `reads` is how many READs may be under
-  /// way in each direction.
-  void connect(const verbs::endpoint& peer, const gid_entry& source, std::uint8_t reads) {
+  /// Sets how many READs may be under way in each direction. Call it before `connect`.
+  void limit_reads(std::uint8_t most) noexcept {
+    options_.max_reads = options_.max_peer_reads = most;
+  }
+
+  /// Blocks while the kernel resolves the peer's address. Receives may be posted meanwhile.
+  void connect(const verbs::endpoint& peer, const gid_entry& source) {
     const std::lock_guard lock(mutex_);
     if (!pair_) throw cancellation("connect");
+    // The kernel refuses an attribute that the type of queue pair does not have.
+    const auto if_reliable = [this](int mask) { return is_reliable() ? mask : 0; };
     ibv_qp_attr settings{};
-    const std::uint32_t mtu = std::min<std::uint32_t>(peer.mtu, facts_.info.mtu);
+    const std::uint32_t mtu = std::min<std::uint32_t>(peer.mtu, *options_.mtu);
     settings.path_mtu = static_cast<ibv_mtu>(std::countr_zero(mtu / 128));
     settings.dest_qp_num = peer.queue_pair_number;
     settings.rq_psn = peer.psn;
-    settings.max_dest_rd_atomic = reads;
-    settings.min_rnr_timer = 12;
+    settings.max_dest_rd_atomic = static_cast<std::uint8_t>(*options_.max_peer_reads);
+    settings.min_rnr_timer = rnr_delay_code(options_.rnr_delay);
     settings.ah_attr = route_to(peer, source);
     move_to(IBV_QPS_RTR, settings,
             IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-                IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+                if_reliable(IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER),
             concat("RTR (from ", gid_text(source.value), " to ", gid_text(peer.gid), ")"));
 
-    settings.timeout = 14;   // 67 ms a try, so a dead peer shows in about half a second.
-    settings.retry_cnt = 6;  // Soft-RoCE takes 7 to mean for ever.
-    settings.rnr_retry = 7;
-    settings.sq_psn = psn_;
-    settings.max_rd_atomic = reads;
+    settings.timeout = ack_timeout_code(options_.timeout);
+    settings.retry_cnt = static_cast<std::uint8_t>(options_.retry_count);
+    settings.rnr_retry = static_cast<std::uint8_t>(options_.rnr_retry);
+    settings.sq_psn = *options_.psn;
+    settings.max_rd_atomic = static_cast<std::uint8_t>(*options_.max_reads);
     move_to(IBV_QPS_RTS, settings,
-            IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
-                IBV_QP_MAX_QP_RD_ATOMIC,
+            IBV_QP_SQ_PSN | if_reliable(IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+                                        IBV_QP_MAX_QP_RD_ATOMIC),
             "RTS");
   }
 
   /// Posts `requests` in one call, and returns zero or an errno. After any error but EOPNOTSUPP the
   /// queue pair must not be used again, because the USB4 driver may have used up a sequence number.
+  /// `accepted` gets the count of those that the device took, or may have taken.
   template <class Request>
-  int post(std::span<Request> requests) noexcept {
+  int post(std::span<Request> requests, std::size_t* accepted = nullptr) noexcept {
     for (Request& request : requests) request.next = &request + 1;
     requests.back().next = nullptr;
     Request* refused = requests.data();
     const int result = post_chain(requests.data(), &refused);
-    const bool named = refused >= requests.data() && refused <= &requests.back();
-    if (result == 0) unpolled_ += requests.size();
-    if (result != 0 && named) unpolled_ += static_cast<std::size_t>(refused - requests.data());
+    const bool named = result != 0 && refused >= requests.data() && refused <= &requests.back();
+    if (named) requests = requests.first(static_cast<std::size_t>(refused - requests.data()));
+    if (result == 0 || named) unpolled_ += count_signalled(requests);
+    if (accepted != nullptr) *accepted = requests.size();
     return result < 0 ? errno : result;
   }
 
   /// How many of `room` were filled, or a negative number if the queue has failed.
   int poll(std::span<ibv_wc> room) noexcept {
     const int count = ibv_poll_cq(queue_.get(), static_cast<int>(room.size()), room.data());
-    if (count > 0) unpolled_ -= std::min(unpolled_, static_cast<std::size_t>(count));
+    if (count <= 0) return count;
+    unpolled_ -= std::min(unpolled_, count_signalled(room.first(static_cast<std::size_t>(count))));
     return count;
   }
 
@@ -173,20 +195,47 @@ class verbs_connection : immovable {
   }
 
  private:
+  bool is_reliable() const noexcept { return options_.type == verbs::queue_pair_type::rc; }
+
+  /// For requests or completions. A card reports an unsignalled request if it fails.
+  template <class Entry>
+  static std::size_t count_signalled(std::span<Entry> entries) noexcept {
+    std::size_t count = 0;
+    for (const Entry& entry : entries) count += (entry.wr_id & unsignalled) == 0 ? 1 : 0;
+    return count;
+  }
+
   // No call tells how much inline data a device has, and some refuse a request for more.
-  void create_pair(std::uint32_t send_depth, std::uint32_t receive_depth) {
-    for (const std::uint32_t inline_bytes : {220U, 96U, 0U}) {
-      ibv_qp_init_attr wanted{};
-      wanted.send_cq = wanted.recv_cq = queue_.get();
-      wanted.cap = {send_depth, receive_depth, 1, 1, inline_bytes};
-      wanted.qp_type = IBV_QPT_RC;
-      ibv_qp* made = ibv_create_qp(domain_->device().pd(), &wanted);
-      if (made == nullptr && errno == EINVAL && inline_bytes > 0) continue;
-      pair_ = own_result(made, name(), "ibv_create_qp");
-      // The USB4 driver has no inline data, whatever its userspace provider reports.
-      max_inline_ = facts_.info.usb4 ? 0 : wanted.cap.max_inline_data;
+  void create_pair() {
+    if (const std::optional<std::uint32_t> wanted = options_.max_inline) {
+      if (try_create_pair(*wanted) && max_inline() >= *wanted) {
+        options_.max_inline = wanted;
+        return;
+      }
+      // If no inline data will do either, the fault lies elsewhere.
+      if (pair_ || try_create_pair(0)) {
+        throw error(errc::invalid_argument, concat(name(), ": max_inline is ", *wanted,
+                                                   ", which is more than the device grants"));
+      }
+    } else if (try_create_pair(220) || try_create_pair(96) || try_create_pair(0)) {
       return;
     }
+    throw verbs_failure(name(), "ibv_create_qp", EINVAL);
+  }
+
+  /// False if the device finds the request invalid. Throws for any other refusal.
+  bool try_create_pair(std::uint32_t inline_bytes) {
+    ibv_qp_init_attr wanted{};
+    wanted.send_cq = wanted.recv_cq = queue_.get();
+    wanted.cap = {options_.send_depth, options_.receive_depth, *options_.send_sges,
+                  *options_.receive_sges, inline_bytes};
+    wanted.qp_type = is_reliable() ? IBV_QPT_RC : IBV_QPT_UC;
+    ibv_qp* made = ibv_create_qp(domain_->device().pd(), &wanted);
+    if (made == nullptr && errno == EINVAL) return false;
+    pair_ = own_result(made, name(), "ibv_create_qp");
+    // The USB4 driver has no inline data, whatever its userspace provider reports.
+    options_.max_inline = facts_.info.usb4 ? 0 : wanted.cap.max_inline_data;
+    return true;
   }
 
   int post_chain(ibv_send_wr* first, ibv_send_wr** refused) noexcept {
@@ -201,12 +250,12 @@ class verbs_connection : immovable {
     ibv_ah_attr route{};
     route.port_num = facts_.info.port;
     route.dlid = peer.lid;
-    route.sl = facts_.settings.service_level;
+    route.sl = static_cast<std::uint8_t>(*options_.service_level);
     if (facts_.infiniband && !facts_.needs_global_route) return route;
     route.is_global = 1;
-    route.grh.traffic_class = facts_.settings.traffic_class;
+    route.grh.traffic_class = static_cast<std::uint8_t>(*options_.traffic_class);
     route.grh.sgid_index = source.index;
-    route.grh.hop_limit = 64;
+    route.grh.hop_limit = static_cast<std::uint8_t>(options_.hop_limit);
     // The USB4 driver ignores the destination GID, but the kernel still resolves it. So use our own
     // GID, which always resolves, even when the two hosts share no network.
     std::ranges::copy(facts_.info.usb4 ? source.value : peer.gid, route.grh.dgid.raw);
@@ -228,29 +277,28 @@ class verbs_connection : immovable {
     if (ibv_modify_qp(pair_.get(), &settings, IBV_QP_STATE) != 0) unpolled_ = 0;
   }
 
-  // Waits for every posted request to complete or be flushed. It counts completions, because the
-  // usual marker request cannot be posted to a failed USB4 queue pair.
+  // Waits for every signalled request to complete or be flushed, and empties the queue. It counts
+  // completions, because the usual marker request cannot be posted to a failed USB4 queue pair.
   void drain() noexcept {
     const time_point limit = clock::now() + std::chrono::seconds(1);
     std::array<ibv_wc, 64> flushed{};
-    while (unpolled_ > 0 && clock::now() < limit) {
+    while (clock::now() < limit) {
       const int count = poll(flushed);
-      if (count < 0) return;
+      if (count < 0 || (count == 0 && unpolled_ == 0)) return;
       if (count == 0) std::this_thread::sleep_for(std::chrono::microseconds(100));
     }
   }
 
   std::shared_ptr<verbs_domain> domain_;
   port_facts facts_;
+  verbs::queue_pair_options options_;
   std::list<pinned_buffer> buffers_;
   verbs_handle<ibv_comp_channel> channel_;
   close_on_fork channel_mark_;
   verbs_handle<ibv_cq> queue_;
   verbs_handle<ibv_qp> pair_;
   std::uint32_t number_ = 0;
-  std::uint32_t psn_ = 0;
   std::size_t unpolled_ = 0;
-  std::size_t max_inline_ = 0;
   bool halted_ = false;
   bool closing_ = false;
   std::mutex mutex_;

@@ -28,6 +28,7 @@ class verbs_domain final : public memory_domain, immovable {
   ~verbs_domain() { registry_->forget(*this); }
 
   const protection_domain& device() const noexcept { return *device_; }
+  const verbs_settings& settings() const noexcept { return settings_; }
   bool is_usb4() const noexcept { return detail::is_usb4(device_->attributes()); }
 
   port_facts describe() const {
@@ -35,8 +36,10 @@ class verbs_domain final : public memory_domain, immovable {
   }
 
   /// `describe`, but throws if the port cannot carry a queue pair.
-  port_facts describe_usable() const {
-    port_facts facts = describe();
+  port_facts describe_usable() const { return describe_usable(settings_); }
+
+  port_facts describe_usable(const verbs_settings& settings) const {
+    port_facts facts = describe_port(device_->context(), device_->attributes(), port_, settings);
     if (facts.info.problem.empty()) return facts;
     throw error(errc::device_error, concat(device_->name(), ": ", facts.info.problem));
   }
@@ -47,6 +50,10 @@ class verbs_domain final : public memory_domain, immovable {
     return registry_->registration_for(memory, *this, use);
   }
 
+  bool is_in_dma_buf(const_bytes memory) const {
+    return registry_->has_dma_bufs() && registry_->dma_buf_at(memory) != nullptr;
+  }
+
   /// A registration of just `memory`, for one request. Null if that is in no region, or if the
   /// device refuses.
   std::unique_ptr<registration> register_part(const_bytes memory) {
@@ -54,13 +61,19 @@ class verbs_domain final : public memory_domain, immovable {
     return block != nullptr ? start_in(*block, memory, 0, SIZE_MAX) : nullptr;
   }
 
-  /// A registration of its own through which a peer reaches `memory` with `rights`.
-  std::unique_ptr<registration> expose(const_bytes memory, access rights) {
-    return std::make_unique<verbs_registration>(exposure(memory, rights));
+  /// A registration of its own through which a peer reaches `memory` with `rights`, if any. The
+  /// rights to read and to write together include atomics.
+  std::unique_ptr<verbs_registration> expose(const_bytes memory, access rights, bool writable) {
+    registration_request request = exposure(memory, rights);
+    if (rights == access::read_write && device_->attributes().atomic_cap != IBV_ATOMIC_NONE) {
+      request.flags |= IBV_ACCESS_REMOTE_ATOMIC;
+    }
+    if (rights == access{} && writable) request.flags |= IBV_ACCESS_LOCAL_WRITE;
+    return std::make_unique<verbs_registration>(request);
   }
 
-  /// The same, but large memory is registered and deregistered off the loop. The loop must outlive
-  /// the result. Null if the device refuses.
+  /// The same for a grant. Large memory is registered and deregistered off the loop, which must
+  /// outlive the result. Null if the device refuses.
   std::shared_ptr<registration> start_exposing(const_bytes memory, access rights) noexcept {
     std::unique_ptr<registration> made =
         start(exposure(memory, rights), largest_registration_on_loop);

@@ -16,8 +16,8 @@ using shared_connection = std::shared_ptr<verbs_connection>;
 
 /// `verbs_connection::connect`, off the loop.
 inline task<> connect_off_loop(const shared_connection& connection, verbs::endpoint peer,
-                               gid_entry source, std::uint8_t reads) {
-  return offload([=] { connection->connect(peer, source, reads); }, "connecting a queue pair");
+                               gid_entry source) {
+  return offload([=] { connection->connect(peer, source); }, "connecting a queue pair");
 }
 
 /// Destroys a connection in the blocking pool, since the USB4 driver can take seconds over it.

@@ -2,54 +2,47 @@
 
 // The awaiter of a `verbs::queue_pair`'s operation. Its bodies come with verbs/queue_pair.hpp.
 
-#include <array>
 #include <memory>
 #include <optional>
 
 #include <usbrdma/core/detail/compilation.hpp>
 #include <usbrdma/core/detail/waiter.hpp>
-#include <usbrdma/memory/detail/registry.hpp>
+#include <usbrdma/verbs/detail/work_request.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
-class pinned_buffer;
 class work_queues;
 
-enum class verb : std::uint8_t { send, recv, write, read };
-
-inline const char* name_of(verb what) {
-  constexpr std::array names{"send", "recv", "write", "read"};
-  return names.at(static_cast<std::size_t>(what));
-}
-
-struct work_request {
+/// One request, or else a batch.
+struct work_params {
   std::shared_ptr<work_queues> queues;
-  verb what = verb::send;
-  bytes memory;
-  std::size_t element_size = 1;
-  std::uint64_t remote_address = 0;
-  std::uint64_t remote_key = 0;
-  /// The elements that the remote memory holds.
-  std::size_t remote_count = 0;
+  work_request single;
+  work_list* batch = nullptr;
 };
 
 /// One operation, from its await until the device has let go of its memory.
 class pending_work : public waiter, public list_node<pending_work> {
  public:
-  using request = work_request;
+  using request = work_params;
 
-  explicit pending_work(work_request what) : request_(std::move(what)) {}
+  explicit pending_work(work_params what) : params_(std::move(what)) {
+    work_request& single = params_.single;
+    single.received = &received_;
+    if (single.is_atomic()) single.memory = local_buffers::of(std::span(&old_value_, 1));
+  }
 
  protected:
   ~pending_work() = default;
 
-  /// The count of elements moved.
-  std::size_t outcome() const {
-    if (skipped()) throw cancellation(name_of(request_.what));
+  template <class Result>
+  Result outcome() const {
+    if (skipped()) throw cancellation(name());
     if (failure_) throw error(*failure_);
-    if (moved_ % request_.element_size == 0) return moved_ / request_.element_size;
-    throw error(errc::type_mismatch, concat("recv: a message of ", moved_, " bytes is not made of ",
-                                            request_.element_size, "-byte elements"));
+    if constexpr (std::is_same_v<Result, verbs::completion>) {
+      return received_;
+    } else if constexpr (!std::is_void_v<Result>) {
+      return params_.single.is_atomic() ? old_value_ : received_.size;
+    }
   }
 
  private:
@@ -59,17 +52,19 @@ class pending_work : public waiter, public list_node<pending_work> {
   USBRDMA_DECL void on_cancel() noexcept final;
 
   bool unfinished() const noexcept { return list_node<pending_work>::linked(); }
+  bool is_batch() const noexcept { return params_.batch != nullptr; }
+  const char* name() const { return is_batch() ? "post" : name_of(params_.single.what); }
+  std::size_t size() const noexcept { return is_batch() ? params_.batch->size() : 1; }
 
-  bool fills_memory() const noexcept {
-    return request_.what == verb::recv || request_.what == verb::read;
+  work_request at(std::size_t index) const noexcept {
+    return is_batch() ? (*params_.batch)[index] : params_.single;
   }
 
-  work_request request_;
-  pinned_buffer* stage_ = nullptr;
-  std::unique_ptr<registration> own_keys_;
-  const_bytes posted_;  // The memory that the device was given.
-  std::uint32_t local_key_ = 0;
-  std::size_t moved_ = 0;
+  work_params params_;
+  std::size_t next_ = 0;         // The first request that is not yet posted.
+  std::size_t outstanding_ = 0;  // The requests that the device holds.
+  verbs::completion received_;
+  std::uint64_t old_value_ = 0;
   std::optional<error> failure_;
 };
 
@@ -78,7 +73,7 @@ class work_awaiter final : public pending_work {
  public:
   using pending_work::pending_work;
 
-  Result await_resume() const { return static_cast<Result>(outcome()); }
+  Result await_resume() const { return outcome<Result>(); }
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

@@ -31,7 +31,6 @@ struct port_facts {
   bool needs_global_route = false;
   std::uint16_t lid = 0;
   std::size_t max_message = 0;
-  std::uint32_t max_queue_depth = 0;
   /// How many READs it can have under way, as the initiator and as the target.
   std::uint8_t max_reads = 0;
   /// The ports of one cable have the same text here: a USB4 cable has a device for each rail.
@@ -97,7 +96,6 @@ inline port_facts describe_port(ibv_context* opened, const ibv_device_attr& devi
   facts.needs_global_route = (port.flags & IBV_QPF_GRH_REQUIRED) != 0;
   facts.lid = port.lid;
   facts.max_message = port.max_msg_sz;
-  facts.max_queue_depth = static_cast<std::uint32_t>(device.max_qp_wr);
   facts.max_reads =
       static_cast<std::uint8_t>(std::min({device.max_qp_rd_atom, device.max_qp_init_rd_atom, 16}));
 
@@ -106,6 +104,7 @@ inline port_facts describe_port(ibv_context* opened, const ibv_device_attr& devi
   info.port = number;
   info.active = port.state == IBV_PORT_ACTIVE;
   info.usb4 = is_usb4(device);
+  info.atomics = device.atomic_cap != IBV_ATOMIC_NONE;
   const auto node = parse_number<int>(read_attribute(controller + "/numa_node").value_or(""));
   if (node && *node >= 0) info.node = numa_node{*node};
   info.mtu = 128U << port.active_mtu;

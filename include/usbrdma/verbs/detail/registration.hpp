@@ -52,6 +52,9 @@ class verbs_registration final : public registration {
     requester_->waiting = nullptr;
   }
 
+  /// Valid once it is ready.
+  ibv_mr* native() const noexcept { return memory_.get(); }
+
  private:
   struct requester {
     std::mutex mutex;

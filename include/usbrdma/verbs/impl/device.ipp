@@ -23,6 +23,9 @@ device::device(context& ctx, std::string_view name, std::uint8_t port)
 
 device_info device::info() const { return state_.domain->describe().info; }
 
+ibv_context* device::native_handle() const noexcept { return state_.domain->device().context(); }
+ibv_pd* device::native_pd() const noexcept { return state_.domain->device().pd(); }
+
 device_info device::first_usable() {
   std::string problems;
   for (const device_info& each : list()) {
@@ -47,7 +50,9 @@ std::unique_ptr<detail::open_window> device::open_window(detail::const_bytes ran
                      "Expose slices of about 1 MiB, or use a channel.");
   }
   const detail::loop_guard guard(state_.loop->lock());
-  return std::make_unique<detail::open_window>(*block, state_.domain->expose(range, rights),
+  auto keys = state_.domain->expose(range, rights, writable && block->writable());
+  ibv_mr* native = keys->native();
+  return std::make_unique<detail::open_window>(*block, std::move(keys), native,
                                                state_.loop->lock());
 }
 
