@@ -103,7 +103,8 @@ GUEST_TEST("after warm-up, refilling and posting a batch allocates nothing") {
   co_await ends.connect();
   ur::region<std::uint64_t> there = ctx.allocate<std::uint64_t>(1000);
   const auto window = ends.far_device.expose(there, ur::access::read_write);
-  std::vector<std::vector<std::uint64_t>> halves(2, std::vector<std::uint64_t>(500));
+  std::vector<std::uint64_t> here(1000);
+  const std::array halves{std::span(here).first(500), std::span(here).last(500)};
   ur::verbs::batch work;
   std::ptrdiff_t warm = 0;
   for (int round = 0; round < 10; ++round) {

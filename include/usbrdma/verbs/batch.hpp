@@ -24,25 +24,25 @@ class batch {
   bool empty() const noexcept { return size() == 0; }
   void clear() { state_.clear(); }
 
-  template <detail::gather_source R>
+  template <detail::readable_buffer R>
   void send(R&& data, std::optional<immediate> value = {}) {
     state_.add(detail::work_request::two_sided(detail::verb::send, data, value));
   }
 
-  template <detail::scatter_target R>
+  template <detail::receive_target R>
   void recv_any(R&& buffer, completion& result) {
     auto request = detail::work_request::two_sided(detail::verb::recv_any, buffer);
     request.received = &result;
     state_.add(request);
   }
 
-  template <class T, detail::gather_source R>
+  template <class T, detail::readable_buffer R>
     requires(detail::buffer_of<detail::sge_type<R>, T> && !std::is_const_v<T>)
   void write(R&& data, remote<T> target, std::optional<immediate> value = {}) {
     state_.add(detail::work_request::one_sided(detail::verb::write, data, target, value));
   }
 
-  template <class T, detail::scatter_target R>
+  template <class T, detail::receive_target R>
     requires detail::buffer_of<detail::sge_type<R>, T>
   void read(R&& buffer, remote<T> source) {
     state_.add(detail::work_request::one_sided(detail::verb::read, buffer, source));

@@ -62,7 +62,7 @@ class queue_pair {
   USBRDMA_DECL task<> connect(const endpoint& peer);
 
   /// Sends one message. On RC it completes when the peer's device has it.
-  template <detail::gather_source R>
+  template <detail::readable_buffer R>
   auto send(R&& data, std::optional<immediate> value = {}) {
     return describe<void>(detail::work_request::two_sided(detail::verb::send, data, value));
   }
@@ -70,13 +70,13 @@ class queue_pair {
   /// Receives the next message and returns its length in elements. One that does not fit gives
   /// `errc::message_too_long`, and fails the queue pair. If a WRITE with immediate data comes in
   /// its place, this call alone fails, with `errc::type_mismatch`.
-  template <detail::scatter_target R>
+  template <detail::receive_target R>
   auto recv(R&& buffer) {
     return describe<std::size_t>(detail::work_request::two_sided(detail::verb::recv, buffer));
   }
 
   /// Receives the next message or WRITE with immediate data, and returns a `completion`.
-  template <detail::scatter_target R>
+  template <detail::receive_target R>
   auto recv_any(R&& buffer) {
     return describe<completion>(detail::work_request::two_sided(detail::verb::recv_any, buffer));
   }
@@ -88,7 +88,7 @@ class queue_pair {
 
   /// RDMA WRITE. `data` and `target` have the same length, or it throws `errc::out_of_range`. With
   /// immediate data it uses up one of the peer's receives, once the bytes are in place.
-  template <class T, detail::gather_source R>
+  template <class T, detail::readable_buffer R>
     requires(detail::buffer_of<detail::sge_type<R>, T> && !std::is_const_v<T>)
   auto write(R&& data, remote<T> target, std::optional<immediate> value = {}) {
     return describe<void>(
@@ -96,7 +96,7 @@ class queue_pair {
   }
 
   /// RDMA READ, likewise. Throws `errc::not_supported` on UC, and on a device that has none.
-  template <class T, detail::scatter_target R>
+  template <class T, detail::receive_target R>
     requires detail::buffer_of<detail::sge_type<R>, T>
   auto read(R&& buffer, remote<T> source) {
     return describe<void>(detail::work_request::one_sided(detail::verb::read, buffer, source));

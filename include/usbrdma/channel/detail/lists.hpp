@@ -1,31 +1,16 @@
 #pragma once
 
-// Which ranges are lists of buffers or of extents, and an untyped view of such a list.
+// Which ranges are lists of extents, and an untyped view of a list of extents or of buffers.
 
 #include <cstddef>
 #include <span>
 #include <type_traits>
 
+#include <usbrdma/memory/detail/buffer_list.hpp>
 #include <usbrdma/memory/extent.hpp>
 #include <usbrdma/protocol/request.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
-
-/// A view, such as a span. Containers are refused: whoever sends a vector of strings expects their
-/// lengths to travel too.
-template <class B>
-concept listed_buffer = readable_buffer<std::remove_const_t<B>>;
-
-template <class L>
-concept buffer_list =
-    is_contiguous_range<L> && is_named_or_a_view<L> && listed_buffer<element_of<L>>;
-
-template <buffer_list L>
-using listed_element = element_of<element_of<L>>;
-
-template <class R>
-concept receive_target = (writable_buffer<R> && !buffer_list<R>) ||
-                         (buffer_list<R> && !std::is_const_v<listed_element<R>>);
 
 template <class L>
 concept extent_list = readable_buffer<L> && buffer_of<L, extent>;

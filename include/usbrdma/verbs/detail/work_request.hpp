@@ -7,49 +7,36 @@
 #include <span>
 #include <vector>
 
-#include <usbrdma/memory/element.hpp>
+#include <usbrdma/memory/detail/buffer_list.hpp>
 #include <usbrdma/verbs/completion.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
-
-/// A range of views or containers, which stands for their elements, one after another.
-template <class R>
-concept sge_list =
-    is_contiguous_range<R> && is_named_or_a_view<R> && readable_buffer<element_of<R>&> &&
-    (std::ranges::borrowed_range<std::remove_cv_t<element_of<R>>> || !element<element_of<R>>);
 
 template <class R>
 struct one_sge {
   using type = R;
 };
 
-template <sge_list R>
+template <buffer_list R>
 struct one_sge<R> {
-  using type = element_of<R>&;
+  using type = element_of<R>;
 };
 
 /// `R` if it is a buffer, and the type of its buffers if it is a list of them.
 template <class R>
 using sge_type = typename one_sge<R>::type;
 
-/// A buffer, or a list of buffers, that a request may read.
-template <class R>
-concept gather_source = readable_buffer<R> || sge_list<R>;
-
-template <class R>
-concept scatter_target = gather_source<R> && !std::is_const_v<element_of<sge_type<R>>>;
-
 /// The memory of a request on this side: one buffer, or a view of a list of them of any type.
 class local_buffers {
  public:
   local_buffers() = default;
 
-  template <gather_source R>
+  template <readable_buffer R>
   static local_buffers of(R&& range) noexcept {
     local_buffers made;
     made.first_ = std::ranges::data(range);
     made.count_ = std::ranges::size(range);
-    if constexpr (sge_list<R>) {
+    if constexpr (buffer_list<R>) {
       made.at_ = [](const void* list, std::size_t index) noexcept -> const_bytes {
         return std::as_bytes(span_of(static_cast<const element_of<R>*>(list)[index]));
       };
@@ -88,7 +75,7 @@ inline const char* name_of(verb what) {
 }
 
 struct work_request {
-  template <gather_source R>
+  template <readable_buffer R>
   static work_request two_sided(verb what, R&& memory,
                                 std::optional<verbs::immediate> data = {}) noexcept {
     return {.what = what,
@@ -97,7 +84,7 @@ struct work_request {
             .element_size = sizeof(element_of<sge_type<R>>)};
   }
 
-  template <gather_source R, class T>
+  template <readable_buffer R, class T>
   static work_request one_sided(verb what, R&& memory, remote<T> far,
                                 std::optional<verbs::immediate> data = {}) noexcept {
     work_request made = two_sided(what, memory, data);
