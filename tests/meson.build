@@ -50,6 +50,7 @@ runtime = executable(
   'io/context_test.cpp',
   'io/fork_test.cpp',
   'io/race_test.cpp',
+  'io/socket_batch_test.cpp',
   'io/socket_test.cpp',
   'memory/region_test.cpp',
   cpp_args: [

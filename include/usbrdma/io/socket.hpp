@@ -48,8 +48,8 @@ class socket {
     return recv_bytes(std::as_writable_bytes(detail::span_of(buffer)));
   }
 
-  /// Sends all of `data`. If it is cancelled, part may have been sent. A peer that has gone gives
-  /// `errc::connection_reset`, never a signal.
+  /// Sends all of `data`, and completes when the kernel has it. If it is cancelled, part may have
+  /// been sent. A peer that has gone gives `errc::connection_reset`, never a signal.
   template <detail::readable_buffer R>
   task<> send(R&& data) {
     return send_bytes(std::as_bytes(detail::span_of(data)));

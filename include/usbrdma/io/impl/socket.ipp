@@ -30,16 +30,22 @@ task<> socket::recv_bytes(detail::bytes buffer) { return detail::receive_all(sta
 task<> socket::send_bytes(detail::const_bytes data) { return detail::send_all(state(), data); }
 
 void socket::shutdown_send() {
+  const detail::loop_guard guard(state()->lock());
+  state()->flush_sends();
   if (::shutdown(native_handle(), SHUT_WR) == 0) return;
   throw detail::system_failure(errno == ENOTCONN ? ECONNRESET : errno, "shutdown");
 }
 
 void socket::close() noexcept {
-  if (state_) state_->release();
+  if (!state_) return;
+  const detail::loop_guard guard(state_->lock());
+  state_->release();
 }
 
 void socket::reset() noexcept {
-  if (state_) detail::reset_socket(state_->release());
+  if (!state_) return;
+  const detail::loop_guard guard(state_->lock());
+  detail::reset_socket(state_->release());
 }
 
 std::string socket::local_address() const {

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include <usbrdma/core/detail/assert.hpp>
@@ -51,6 +52,14 @@ class file_request {
   ~file_request() = default;
 };
 
+/// A send or a receive on a socket that does not block.
+struct socket_call {
+  bytes buffer;
+  long result = 0;  // A count of bytes, or a negated errno.
+  int descriptor = -1;
+  direction way = direction::in;
+};
+
 /// Gives objects tokens for the kernel to hand back. A token is a slot and a generation, so that a
 /// late event for a removed object finds null. Its two lowest bits are free for the caller to use.
 template <class T>
@@ -96,8 +105,8 @@ class token_table {
 
 /// The kernel's side of the event loop.
 ///
-/// Sockets use readiness only, and move their bytes with calls that do not block. So the kernel
-/// never holds a buffer between two calls, and cancelling is immediate.
+/// Sockets wait for readiness, and move their bytes with calls that do not block, singly or in
+/// batches. So the kernel never holds a buffer between two calls, and cancelling is immediate.
 class backend : immovable {
  public:
   virtual ~backend() = default;
@@ -114,6 +123,15 @@ class backend : immovable {
 
   /// Asks the kernel to end a submitted request early. `on_complete` is still called.
   virtual void cancel(file_request& request) noexcept = 0;
+
+  /// Whether `perform` may be used.
+  virtual bool batches_socket_calls() const noexcept { return false; }
+
+  /// Makes `calls` in order, with one system call for many. On return each has its result, and the
+  /// kernel has none of their buffers. No listener is called.
+  virtual void perform(std::span<socket_call* const> /*calls*/) noexcept {
+    panic("socket calls were batched on a backend that cannot");
+  }
 
   /// Delivers the events that are waiting, and says whether there were any. While `spinning`, a
   /// backend that needs a system call to poll may skip some of the polls.

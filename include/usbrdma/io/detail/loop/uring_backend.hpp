@@ -14,7 +14,10 @@
 #pragma pop_macro("BLOCK_SIZE_BITS")
 
 #include <poll.h>
+#include <sys/socket.h>
 
+#include <algorithm>
+#include <span>
 #include <vector>
 
 #include <usbrdma/core/error.hpp>
@@ -32,6 +35,7 @@ class uring_backend final : public backend {
     // not see liburing's raw mmap, so nothing else orders two rings that get the same addresses.
     mark_ = close_on_fork([this, entries] { return set_up(entries); });
     reaped_.reserve(ring_.cq.ring_entries);
+    has_socket_calls_ = probe_socket_calls();
   }
 
   ~uring_backend() override {
@@ -75,6 +79,31 @@ class uring_backend final : public backend {
 
   void cancel(file_request& request) noexcept override { cancel(request.token); }
 
+  bool batches_socket_calls() const noexcept override { return has_socket_calls_; }
+
+  // With MSG_DONTWAIT the kernel finishes each call while it is submitted, with EAGAIN if need be.
+  // So no request outlives this function, to hold a buffer or a socket, or to end with its thread.
+  void perform(std::span<socket_call* const> calls) noexcept override {
+    calls_ = calls;
+    unfinished_calls_ = calls.size();
+    for (std::size_t i = 0; i < calls.size(); ++i) {
+      const socket_call& call = *calls[i];
+      const bytes memory = call.buffer.first(std::min(call.buffer.size(), largest_socket_call));
+      io_uring_sqe& entry = next_entry();
+      if (call.way == direction::in) {
+        ::io_uring_prep_recv(&entry, call.descriptor, memory.data(), memory.size(), MSG_DONTWAIT);
+      } else {
+        ::io_uring_prep_send(&entry, call.descriptor, memory.data(), memory.size(),
+                             MSG_DONTWAIT | MSG_NOSIGNAL);
+      }
+      entry.user_data = ((i + 1) << 2) | no_event;
+    }
+    while (unfinished_calls_ > 0) {
+      enter();
+      reap();
+    }
+  }
+
   bool poll(bool /*spinning*/) noexcept override {
     const unsigned flags = __atomic_load_n(ring_.sq.kflags, __ATOMIC_RELAXED);
     const bool kernel_has_work = (flags & (IORING_SQ_TASKRUN | IORING_SQ_CQ_OVERFLOW)) != 0;
@@ -108,8 +137,12 @@ class uring_backend final : public backend {
     // SINGLE_ISSUER would tie the context to the thread that made it, rather than the one running
     // it.
     constexpr unsigned flags = IORING_SETUP_COOP_TASKRUN | IORING_SETUP_TASKRUN_FLAG |
-                               IORING_SETUP_SUBMIT_ALL | IORING_SETUP_CLAMP;
-    const int result = ::io_uring_queue_init(entries, &ring_, flags);
+                               IORING_SETUP_SUBMIT_ALL | IORING_SETUP_CLAMP | IORING_SETUP_CQSIZE;
+    io_uring_params wanted{};
+    wanted.flags = flags;
+    // Every armed socket can complete at once. The kernel keeps what does not fit, but slowly.
+    wanted.cq_entries = 8 * std::min(entries, 1U << 16);
+    const int result = ::io_uring_queue_init_params(entries, &ring_, &wanted);
     if (result < 0) throw system_failure(-result, "io_uring_setup");
     // A child must not inherit the ring's mappings either: they keep it alive, as its descriptor
     // does.
@@ -120,14 +153,26 @@ class uring_backend final : public backend {
     return ring_.ring_fd;
   }
 
+  bool probe_socket_calls() noexcept {
+    io_uring_probe* probe = ::io_uring_get_probe_ring(&ring_);
+    if (probe == nullptr) return false;
+    const bool found = ::io_uring_opcode_supported(probe, IORING_OP_SEND) != 0 &&
+                       ::io_uring_opcode_supported(probe, IORING_OP_RECV) != 0;
+    ::io_uring_free_probe(probe);
+    return found;
+  }
+
   struct completion {
     std::uint64_t token;
     int result;
   };
 
-  // The low bits of a token. The first two values are those of `direction`.
+  // The low bits of a token. The first two values are those of `direction`. Above those of
+  // `no_event`, a socket call has its place in `calls_`, counted from one.
   static constexpr std::uint64_t file_event = 2;
   static constexpr std::uint64_t no_event = 3;
+
+  static constexpr std::size_t largest_socket_call = std::size_t{1} << 30;
 
   static void expect(int result) noexcept {
     const bool transient =
@@ -138,11 +183,16 @@ class uring_backend final : public backend {
   void enter() noexcept { expect(::io_uring_submit_and_get_events(&ring_)); }
 
   /// Copies completions out of the ring. `poll` delivers them later, so that no listener is called
-  /// from inside `arm`, `remove` or `submit`.
+  /// from inside `arm`, `remove`, `submit` or `perform`.
   void reap() noexcept {
     for (unsigned ready = ::io_uring_cq_ready(&ring_); ready > 0; --ready) {
       const io_uring_cqe& entry = ring_.cq.cqes[*ring_.cq.khead & ring_.cq.ring_mask];
-      reaped_.push_back({entry.user_data, entry.res});
+      if ((entry.user_data & 3) != no_event) {
+        reaped_.push_back({entry.user_data, entry.res});
+      } else if (entry.user_data != no_event) {
+        calls_[(entry.user_data >> 2) - 1]->result = entry.res;
+        --unfinished_calls_;
+      }
       ::io_uring_cq_advance(&ring_, 1);
     }
   }
@@ -163,7 +213,6 @@ class uring_backend final : public backend {
 
   void deliver(completion event) noexcept {
     const std::uint64_t kind = event.token & 3;
-    if (kind == no_event) return;
     if (kind == file_event) {
       file_request* request = files_.find(event.token);
       ensure(request != nullptr, "a file request waits for its completion");
@@ -182,6 +231,9 @@ class uring_backend final : public backend {
   token_table<interest> interests_;
   token_table<file_request> files_;
   std::vector<completion> reaped_;
+  std::span<socket_call* const> calls_;  // Those of the current `perform`.
+  std::size_t unfinished_calls_ = 0;
+  bool has_socket_calls_ = false;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

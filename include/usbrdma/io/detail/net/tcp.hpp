@@ -1,6 +1,6 @@
 #pragma once
 
-// Opens TCP sockets, sets their options, and sends and receives on them from coroutines.
+// Opens, connects and accepts TCP sockets, and sets their options.
 
 #include <netinet/tcp.h>
 #include <sys/socket.h>
@@ -14,11 +14,10 @@
 #include <usbrdma/io/detail/loop/pollable.hpp>
 #include <usbrdma/io/detail/loop/sleep.hpp>
 #include <usbrdma/io/detail/net/address.hpp>
+#include <usbrdma/io/detail/net/socket_io.hpp>
 
 // The system calls on TCP sockets, as `socket`, the handshake and the TCP lane share them.
 namespace usbrdma::inline USBRDMA_ABI::detail {
-
-using shared_socket = std::shared_ptr<pollable>;
 
 inline descriptor open_socket(int family) {
   return descriptor::closed_on_fork([family] {
@@ -145,40 +144,6 @@ inline task<shared_socket> accept_socket(shared_socket listening) {
     if (ours) throw system_failure(errno, "accept");
     // Any other error belongs to one connection that is gone already.
     co_await listening->ready(direction::in, "accept");
-  }
-}
-
-/// Yields zero at the end of the stream.
-inline task<std::size_t> receive_some(shared_socket socket, bytes buffer) {
-  const environment* env = co_await this_environment{};
-  if (must_yield(*env)) co_await sleep({});
-  for (;;) {
-    const ssize_t count = ::recv(socket->get("recv"), buffer.data(), buffer.size(), 0);
-    if (count >= 0) co_return static_cast<std::size_t>(count);
-    if (errno != EAGAIN && errno != EINTR) throw system_failure(errno, "recv");
-    co_await socket->ready(direction::in, "recv");
-  }
-}
-
-inline task<> receive_all(shared_socket socket, bytes buffer) {
-  while (!buffer.empty()) {
-    const std::size_t count = co_await receive_some(socket, buffer);
-    if (count == 0) throw error(errc::closed, "recv: the peer closed the connection");
-    buffer = buffer.subspan(count);
-  }
-}
-
-inline task<> send_all(shared_socket socket, const_bytes data) {
-  const environment* env = co_await this_environment{};
-  if (must_yield(*env)) co_await sleep({});
-  while (!data.empty()) {
-    const ssize_t count = ::send(socket->get("send"), data.data(), data.size(), MSG_NOSIGNAL);
-    if (count >= 0) {
-      data = data.subspan(static_cast<std::size_t>(count));
-      continue;
-    }
-    if (errno != EAGAIN && errno != EINTR) throw system_failure(errno, "send");
-    co_await socket->ready(direction::out, "send");
   }
 }
 
