@@ -334,7 +334,9 @@ inline ur::task<> a_reset_is_a_lost_peer(fixture& f) {
 }
 
 /// Runs each check, as a subcase, on a fresh channel whose working lanes must all be of `kind`.
-inline void check_all(const meeting& place, ur::lane_kind kind, std::size_t large = 700'001) {
+/// `prepare` is called first, on its context.
+inline void check_all(const meeting& place, ur::lane_kind kind, std::size_t large = 700'001,
+                      void (*prepare)(ur::context&) = nullptr) {
   static const std::array<std::pair<const char*, ur::task<> (*)(fixture&)>, 17> checks{{
       {"messages of every size arrive intact, in regions and in plain memory",
        messages_of_every_size},
@@ -364,6 +366,7 @@ inline void check_all(const meeting& place, ur::lane_kind kind, std::size_t larg
   for (const auto& check : checks) {
     SUBCASE(check.first) {
       run([&](ur::context& ctx) -> ur::task<> {
+        if (prepare != nullptr) prepare(ctx);
         channel_pair ends = co_await connect_pair(ctx, place);
         REQUIRE(lanes_up(ends.client) > 0);
         for (const ur::lane_info& lane : ends.client.lanes())

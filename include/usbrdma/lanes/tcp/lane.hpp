@@ -12,17 +12,18 @@
 #include <system_error>
 
 #include <usbrdma/io/detail/net/tcp.hpp>
+#include <usbrdma/lanes/tcp/batch.hpp>
 #include <usbrdma/protocol/lane.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
-/// A lane over one TCP connection. It moves bytes with calls that do not block, and uses the
-/// backend only to sleep. So the kernel never holds a user's buffer, and closing the socket is a
-/// complete fence.
-class tcp_lane final : public lane, source, readiness_listener {
+/// A lane over one TCP connection. It moves bytes with calls that do not block, which it makes
+/// itself or leaves to `tcp_batch`. So the kernel never holds a user's buffer, and closing the
+/// socket is a complete fence.
+class tcp_lane final : public lane, source, readiness_listener, tcp_batch::reader {
  public:
   tcp_lane(event_loop& loop, descriptor socket)
-      : loop_(&loop), staging_(&loop.service<staging>()), socket_(std::move(socket)) {
+      : loop_(&loop), batch_(&loop.service<tcp_batch>()), socket_(std::move(socket)) {
     avoid_pacing(socket_.get());
     watch_.emplace(loop, socket_.get(), static_cast<readiness_listener&>(*this));
   }
@@ -33,10 +34,11 @@ class tcp_lane final : public lane, source, readiness_listener {
 
   void start(lane_sink& sink) noexcept override {
     sink_ = &sink;
-    loop_->activate(*this);
+    poll_directly();
   }
 
   std::size_t send(std::span<const const_bytes> parts) noexcept override {
+    if (!send_held()) return 0;
     std::array<iovec, max_parts> vectors;  // NOLINT(*-member-init)
     ensure(parts.size() <= vectors.size(), "a batch of packets fits one call");
     std::size_t offered = 0;
@@ -44,31 +46,29 @@ class tcp_lane final : public lane, source, readiness_listener {
       vectors[i] = {unconst(parts[i]).data(), parts[i].size()};
       offered += parts[i].size();
     }
+    if (offered <= small_send && uses_batches()) return hold(parts);
     const ssize_t result =
         offered <= small_send ? send_joined(parts) : send_vectors({vectors.data(), parts.size()});
     // A failure is reported by `poll`, after the bytes that did arrive.
     if (result < 0 && errno != EAGAIN && errno != EINTR) send_error_ = errno;
     const std::size_t taken = result < 0 ? 0 : static_cast<std::size_t>(result);
     if (taken < offered && send_error_ == 0) watch_->arm(direction::out);
-    loop_->activate(*this);
+    poll_directly();
     return taken;
   }
 
   bool fence() noexcept override {
-    loop_->deactivate(*this);
+    if (!socket_) return true;
     watch_.reset();
+    send_held();  // The engine counts those bytes as sent.
+    if (source::linked()) batch_->remove_direct_lane();
+    loop_->deactivate(*this);
+    batch_->forget(*this);
     reset_socket(std::move(socket_));
     return true;
   }
 
  private:
-  /// The buffer for received bytes whose destination is not yet known. The engine copies them out
-  /// at once, so all the lanes of a loop share one.
-  struct staging {
-    explicit staging(event_loop& /*loop*/) {}
-    std::array<std::byte, std::size_t{128} << 10> memory{};
-  };
-
   static constexpr std::size_t small_send = 2048;
   /// How much to read into the staging buffer during a bulk transfer. It is little, because more
   /// bulk data is likely to follow, and staged bytes are copied twice.
@@ -77,13 +77,66 @@ class tcp_lane final : public lane, source, readiness_listener {
   static constexpr int reads_per_poll = 4;
   static constexpr duration long_pause = std::chrono::milliseconds(10);
 
+  /// A small send that the lane has taken. Its `buffer` is what the kernel has not.
+  struct held_send final : batched_call {
+    explicit held_send(tcp_lane& owner) noexcept : owner_lane(&owner) {  // NOLINT(*-member-init)
+      way = direction::out;
+      descriptor = owner.socket_.get();
+    }
+
+    void on_result() noexcept override { owner_lane->on_held_result(); }
+
+    tcp_lane* owner_lane;
+    std::array<std::byte, small_send> memory;
+  };
+
+  bool uses_batches() const noexcept { return !source::linked() && batch_->is_crowded(); }
+
+  void poll_directly() noexcept {
+    if (!source::linked()) batch_->add_direct_lane();
+    loop_->activate(*this);
+  }
+
+  /// Takes all of a small send, and leaves a copy of it to the batch.
+  std::size_t hold(std::span<const const_bytes> parts) noexcept {
+    const bytes joined = join(parts, held_.memory);
+    held_.buffer = joined;
+    batch_->send(held_);
+    return joined.size();
+  }
+
+  /// Sends at once what is held. If some is left, so that this is false, `writable` or `failed`
+  /// follows.
+  bool send_held() noexcept {
+    batch_->withdraw(held_);
+    if (held_.buffer.empty()) return true;
+    perform_directly(held_);
+    on_held_result();
+    return held_.buffer.empty();
+  }
+
+  // The rest stays held even after an error, so that no later byte can follow a gap.
+  void on_held_result() noexcept {
+    if (held_.result >= 0) {
+      held_.buffer = held_.buffer.subspan(static_cast<std::size_t>(held_.result));
+    } else if (!would_block(held_.result)) {
+      send_error_ = static_cast<int>(-held_.result);
+      return poll_directly();
+    }
+    if (!held_.buffer.empty() && watch_) watch_->arm(direction::out);
+  }
+
+  static bytes join(std::span<const const_bytes> parts, bytes room) noexcept {
+    std::byte* end = room.data();
+    for (const const_bytes part : parts) end = std::copy(part.begin(), part.end(), end);
+    return {room.data(), end};
+  }
+
   // The kernel takes one buffer more quickly than several.
   ssize_t send_joined(std::span<const const_bytes> parts) noexcept {
-    std::array<std::byte, small_send> joined;  // NOLINT(*-member-init)
-    std::byte* end = joined.data();
-    for (const const_bytes part : parts) end = std::copy(part.begin(), part.end(), end);
-    return ::send(socket_.get(), joined.data(), static_cast<std::size_t>(end - joined.data()),
-                  MSG_NOSIGNAL);
+    std::array<std::byte, small_send> room;  // NOLINT(*-member-init)
+    const bytes joined = join(parts, room);
+    return ::send(socket_.get(), joined.data(), joined.size(), MSG_NOSIGNAL);
   }
 
   ssize_t send_vectors(std::span<iovec> vectors) noexcept {
@@ -107,14 +160,19 @@ class tcp_lane final : public lane, source, readiness_listener {
     return ::poll(&state, 1, 0) > 0;
   }
 
-  bool poll() noexcept override {
+  /// Notes that the lane is being read, and says whether the peer has fenced it during a pause.
+  bool has_stale_writes() noexcept {
     const bool was_paused = loop_->now() - std::exchange(last_poll_, loop_->now()) > long_pause;
-    if (was_paused && sink_->may_have_stale_writes() && was_reset()) return fail(ECONNRESET);
+    return was_paused && sink_->may_have_stale_writes() && was_reset();
+  }
+
+  bool poll() noexcept override {
+    if (has_stale_writes()) return fail(ECONNRESET);
     for (int round = 0; round < reads_per_poll; ++round) {
       const bytes direct = sink_->landing();
       if (!socket_) return true;
-      const bytes staged = std::span(staging_->memory)
-                               .first(in_bulk_ ? look_ahead_in_bulk : staging_->memory.size());
+      const bytes staged =
+          in_bulk_ ? batch_->staging().first(look_ahead_in_bulk) : batch_->staging();
       const ssize_t result = receive(direct, staged);
       if (result == 0) return fail(ECONNRESET);
       if (result < 0 && errno != EAGAIN && errno != EINTR) return fail(errno);
@@ -133,6 +191,22 @@ class tcp_lane final : public lane, source, readiness_listener {
     return true;
   }
 
+  int socket() const noexcept override { return socket_.get(); }
+
+  void on_read(const socket_call& call) noexcept override {
+    if (has_stale_writes() || call.result == 0) {
+      fail(ECONNRESET);
+    } else if (call.result > 0) {
+      const auto count = static_cast<std::size_t>(call.result);
+      sink_->receive(call.buffer.first(count));
+      // More is likely to follow, and a direct read can put it straight in its place.
+      if (socket_ && count == call.buffer.size()) return poll_directly();
+    } else if (!would_block(call.result)) {
+      fail(static_cast<int>(-call.result));
+    }
+    if (socket_) watch_->arm(direction::in);
+  }
+
   bool fail(int number) noexcept {
     const std::string text = std::system_category().message(number);
     sink_->failed(number == ECONNRESET ? reset_by_peer : lane_failure{text});
@@ -142,22 +216,24 @@ class tcp_lane final : public lane, source, readiness_listener {
   bool arm() noexcept override {
     if (send_error_ != 0) return false;
     watch_->arm(direction::in);
+    batch_->remove_direct_lane();
     return true;
   }
 
   void on_ready(direction way) noexcept override {
-    if (way == direction::out) return sink_->writable();
-    loop_->activate(*this);
+    if (way == direction::in) return uses_batches() ? batch_->read(*this) : poll_directly();
+    if (send_held()) sink_->writable();
   }
 
   event_loop* loop_;
-  staging* staging_;
+  tcp_batch* batch_;
   descriptor socket_;
   std::optional<watch> watch_;
   lane_sink* sink_ = nullptr;
   time_point last_poll_;
   int send_error_ = 0;
   bool in_bulk_ = false;
+  held_send held_{*this};
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail
