@@ -34,6 +34,13 @@ endif
 
 executable('progress', 'programs/progress.cpp', dependencies: own_dep)
 
+executable('echo_server', 'programs/echo_server.cpp', dependencies: own_dep)
+executable('echo_load', 'programs/echo_load.cpp', dependencies: libraries)
+executable('busy_channels', 'programs/busy_channels.cpp', dependencies: own_dep)
+if meson.get_compiler('cpp').has_header('asio.hpp')
+  executable('asio_echo', 'peers/asio_echo.cpp', dependencies: dependency('threads'))
+endif
+
 executable('one_host', 'programs/one_host.cpp', dependencies: own_dep)
 
 executable('all_reduce', 'programs/all_reduce.cpp', dependencies: own_dep)
