@@ -142,7 +142,8 @@ class striper : immovable {
   static constexpr std::uint64_t turn_bytes = std::uint64_t{4} << 20;
   /// An extent counts for at least this much of a turn, since a smaller one takes hardly less time.
   static constexpr std::uint64_t least_extent_cost = 1024;
-  /// A smaller fragment waits for the end of the pump, to share a system call with others.
+  /// A smaller transfer waits for the end of the pump, to share a system call with others. The
+  /// fragments of a larger one leave singly, so that their acknowledgements keep the window moving.
   static constexpr std::size_t batched_below = std::size_t{64} << 10;
   /// One fragment in this many goes to the lowest priority that waits, so that it is never starved.
   static constexpr unsigned lowest_priority_interval = 16;
@@ -284,7 +285,7 @@ class striper : immovable {
                   .offset = part.offset},
                  {}, &part);
     }
-    if (part.awaits_peer && !work.is_read() && (direct || part.size >= batched_below))
+    if (part.awaits_peer && !work.is_read() && (direct || work.local.size() >= batched_below))
       over.transmit();
   }
 

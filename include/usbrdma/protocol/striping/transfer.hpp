@@ -10,6 +10,7 @@
 
 #include <usbrdma/core/detail/list.hpp>
 #include <usbrdma/core/priority.hpp>
+#include <usbrdma/protocol/lane.hpp>
 #include <usbrdma/protocol/wire.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
@@ -46,7 +47,8 @@ struct transfer;
 /// The part of a transfer that one lane was given. Each of its extents is a packet, or a direct
 /// transfer, of its own.
 struct fragment : list_node<fragment> {
-  static constexpr std::size_t max_extents = 64;
+  /// With their headers, and an acknowledgement in front, they fit one `lane::send`.
+  static constexpr std::size_t max_extents = (lane::max_parts / 2) - 1;
 
   bool has_arrived() const noexcept { return arrived == size; }
 
