@@ -32,10 +32,12 @@ TEST_CASE("the overlap finder agrees with a comparison of all pairs") {
   for (int round = 0; round < 2000; ++round) {
     const std::uint64_t base = random() >> 2;
     const std::uint64_t shift = random() % 50;
+    const std::uint64_t longest = round % 2 == 0 ? 8 : 150;
     std::vector<std::array<std::uint64_t, 2>> all(random() % 20);
     finder.clear();
     for (std::size_t i = 0; i < all.size(); ++i) {
-      all[i] = {base + ((random() % 600) << shift), (1 + (random() % 8)) << shift};
+      all[i] = {base + ((random() % (round % 3 == 0 ? 5000 : 600)) << shift),
+                (1 + (random() % longest)) << shift};
       finder.add(all[i][0], all[i][1], i);
     }
     const auto overlap = [&](std::size_t i, std::size_t j) {

@@ -14,6 +14,7 @@ group_sources = [
   'join_test.cpp',
   'failure_test.cpp',
   'close_test.cpp',
+  'any_source_test.cpp',
   'error_code_test.cpp',
   'shared_test.cpp',
   'cables_test.cpp',

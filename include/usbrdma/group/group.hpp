@@ -73,7 +73,7 @@ class group {
   /// Receives, as `channel::recv` does, a message that any rank has sent on its `peer` channel.
   /// Ranks whose messages wait take turns. Each rank's own messages keep their order.
   ///
-  /// A rank that has closed is passed over. One that is lost makes one call throw
+  /// A rank that has closed its joined group is passed over. One that is lost makes one call throw
   /// `errc::peer_lost`, and is then passed over too. When no rank is left, every call throws.
   template <detail::receive_target R>
   task<message_info> recv_any(R&& buffer, tag_mask labels) {

@@ -29,7 +29,7 @@ class overlap_finder {
 
   /// The indices of two intervals that overlap, the lower first.
   std::optional<index_pair> find() {
-    if (first_out_of_order() == intervals_.end()) return {};
+    if (first_out_of_order() == intervals_.end() || are_disjoint_in_bitmap()) return {};
     sort();
     const auto found = first_out_of_order();
     if (found == intervals_.end()) return {};
@@ -53,8 +53,40 @@ class overlap_finder {
     });
   }
 
-  /// A radix sort over the bits in which the starts differ. The shuffled blocks of a paged cache
-  /// differ in few, and take two passes.
+  /// The quick test for shuffled blocks, which lie close together on a coarse grid: it marks each
+  /// cell of the grid. False if two overlap, or if the grid has too many cells.
+  bool are_disjoint_in_bitmap() {
+    std::uint64_t low = UINT64_MAX;
+    std::uint64_t high = 0;
+    std::uint64_t used_bits = 0;
+    for (const interval& each : intervals_) {
+      low = std::min(low, each.start);
+      high = std::max(high, each.start + each.size);
+      used_bits |= (each.start - intervals_.front().start) | each.size;
+    }
+    const int grid = std::countr_zero(used_bits);
+    const std::uint64_t words = ((high - low) >> grid) / 64 + 1;
+    if (words > 2 * intervals_.size()) return false;
+    bitmap_.assign(words, 0);
+    return std::ranges::all_of(intervals_, [&](const interval& each) {
+      return mark((each.start - low) >> grid, each.size >> grid);
+    });
+  }
+
+  /// False if any of the cells was marked already.
+  bool mark(std::uint64_t first, std::uint64_t count) noexcept {
+    while (count > 0) {
+      const std::uint64_t in_word = std::min(count, 64 - (first % 64));
+      const std::uint64_t bits = (UINT64_MAX >> (64 - in_word)) << (first % 64);
+      if ((bitmap_[first / 64] & bits) != 0) return false;
+      bitmap_[first / 64] |= bits;
+      first += in_word;
+      count -= in_word;
+    }
+    return true;
+  }
+
+  /// A radix sort over the bits in which the starts differ.
   void sort() {
     std::uint64_t differing = 0;
     for (const interval& each : intervals_) differing |= each.start ^ intervals_.front().start;
@@ -77,6 +109,7 @@ class overlap_finder {
 
   std::vector<interval> intervals_;
   std::vector<interval> spare_;
+  std::vector<std::uint64_t> bitmap_;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

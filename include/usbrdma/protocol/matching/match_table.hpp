@@ -58,14 +58,15 @@ class match_table {
 
   /// Removes and returns the earliest receive or probe for a message with `key`, or null.
   request* take_receive(const match_key& key) noexcept {
-    const tag_queues* tag = tags_.find(key);
+    tag_queues* tag = tags_.find(key);
     request* earliest = tag != nullptr ? tag->posted.front() : nullptr;
     for (const mask_use& mask : masks_) {
       const list<request, request>* posted = masked_.find({key, mask.ignored});
       if (posted != nullptr && (earliest == nullptr || posted->front()->serial < earliest->serial))
         earliest = posted->front();
     }
-    if (earliest != nullptr) remove(*earliest);
+    if (earliest != nullptr)
+      earliest->is_masked() ? remove_masked(*earliest) : remove_exact(*earliest, *tag);
     return earliest;
   }
 
@@ -85,10 +86,7 @@ class match_table {
   }
 
   void remove(request& recv) noexcept {
-    if (recv.is_masked()) return remove_masked(recv);
-    list<request, request>& posted = tags_.find(recv.key)->posted;
-    posted.erase(recv);
-    if (posted.empty()) tags_.erase(recv.key);
+    recv.is_masked() ? remove_masked(recv) : remove_exact(recv, *tags_.find(recv.key));
   }
 
   void remove(envelope& message) noexcept {
@@ -143,6 +141,11 @@ class match_table {
 
   std::vector<mask_use>::iterator use_of(std::uint64_t ignored) noexcept {
     return std::ranges::find(masks_, ignored, &mask_use::ignored);
+  }
+
+  void remove_exact(request& recv, tag_queues& tag) noexcept {
+    tag.posted.erase(recv);
+    if (tag.posted.empty()) tags_.erase(recv.key);
   }
 
   void remove_masked(request& recv) noexcept {
