@@ -33,6 +33,8 @@ if queue_peers_found
 endif
 
 executable('progress', 'programs/progress.cpp', dependencies: own_dep)
+executable('extents', 'programs/extents.cpp', dependencies: own_dep)
+executable('writev_blocks', 'peers/writev_blocks.cpp')
 
 executable('echo_server', 'programs/echo_server.cpp', dependencies: own_dep)
 executable('echo_load', 'programs/echo_load.cpp', dependencies: libraries)
