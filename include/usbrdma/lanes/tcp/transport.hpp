@@ -146,6 +146,7 @@ inline constexpr lane_kind_traits tcp_traits{
 [[gnu::cold]] inline task<shared_socket> connect_by(event_loop& loop, const tcp_way& way,
                                                     std::uint16_t port) {
   descriptor socket = open_socket(way.to.family());
+  avoid_pacing(socket.get());
   if (!way.interface.empty()) bind_to_interface(socket.get(), way.interface);
   if (const int number = way.from ? try_bind(socket.get(), *way.from) : 0; number != 0) {
     throw system_failure(number, concat("cannot bind to ", way.from->host_text()));

@@ -45,6 +45,7 @@ class listen_sockets {
     std::uint16_t chosen = 0;
     for (const socket_address& wanted : addresses) {
       descriptor socket = listen_at(wanted.port() == 0 ? wanted.with_port(chosen) : wanted);
+      avoid_pacing(socket.get());
       addresses_.push_back(local_address_of(socket.get()));
       if (wanted.port() == 0) chosen = addresses_.back().port();
       sockets_.push_back(std::make_shared<pollable>(loop, std::move(socket)));

@@ -39,6 +39,9 @@ inline void bind_to_interface(int socket, const std::string& name) {
 
 /// Takes a socket off BBR, if the system allows. On a short link its pacing timer costs a third of
 /// the speed, and every ten seconds it nearly stops for 200 ms to measure the round trip.
+///
+/// Call it before connecting, or on a listening socket, whose connections inherit the choice. What
+/// BBR has learned from a handshake outlasts a later change, and slows each transfer after a pause.
 inline void avoid_pacing(int socket) noexcept {
   std::array<char, 16> present{};
   socklen_t size = present.size() - 1;
