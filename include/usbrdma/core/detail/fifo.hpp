@@ -27,13 +27,16 @@ class fifo {
   std::uint64_t first() const noexcept { return first_; }
   std::uint64_t next() const noexcept { return next_; }
 
-  T& operator[](std::uint64_t number) noexcept { return items_[number & mask_]; }
-  const T& operator[](std::uint64_t number) const noexcept { return items_[number & mask_]; }
+  T& operator[](std::uint64_t number) noexcept { return items_[(number - base_) & mask_]; }
+  const T& operator[](std::uint64_t number) const noexcept {
+    return items_[(number - base_) & mask_];
+  }
   T& front() noexcept { return (*this)[first_]; }
   T& back() noexcept { return (*this)[next_ - 1]; }
 
   /// Invalidates references to other items.
   T& push(T item) {
+    if (empty()) base_ = next_;  // A queue that stays short then stays in one cache line.
     if (size() > mask_) grow();
     return (*this)[next_++] = std::move(item);
   }
@@ -45,7 +48,7 @@ class fifo {
     std::vector<T> larger(items_.size() * 2);
     const std::size_t mask = larger.size() - 1;
     for (std::uint64_t number = first_; number != next_; ++number) {
-      larger[number & mask] = std::move((*this)[number]);
+      larger[(number - base_) & mask] = std::move((*this)[number]);
     }
     items_ = std::move(larger);
     mask_ = mask;
@@ -53,6 +56,7 @@ class fifo {
 
   std::vector<T> items_;
   std::size_t mask_;
+  std::uint64_t base_ = 0;  // The number of an item that lies at the front of the storage.
   std::uint64_t first_ = 0;
   std::uint64_t next_ = 0;
 };

@@ -202,6 +202,7 @@ class incoming_stream : immovable {
   void on_landed(const packet_header& header, Read read) {
     check(header);
     held_[header.id % limits::segments] = {static_cast<std::uint32_t>(header.offset), header.size};
+    ++held_count_;
     read_held(read);
   }
 
@@ -211,16 +212,21 @@ class incoming_stream : immovable {
     std::uint32_t size = 0;
   };
 
+  // The count saves a cache miss for each segment that arrives in order.
+  bool is_held(std::uint64_t number) const noexcept {
+    return held_count_ > 0 && held_[number % limits::segments].size != 0;
+  }
+
   void check(const packet_header& header) const {
     expect(header.size > 0 && header.size <= limits::segment_bytes, "segment size");
     expect(fits(header.offset, header.size, limits::stream_bytes), "segment position");
-    expect(header.id - next_ < limits::segments && held_[header.id % limits::segments].size == 0,
-           "segment number");
+    expect(header.id - next_ < limits::segments && !is_held(header.id), "segment number");
   }
 
   template <class Read>
   void read_held(Read& read) {
-    while (held_[next_ % limits::segments].size != 0) {
+    while (is_held(next_)) {
+      --held_count_;
       const place next = std::exchange(held_[next_ % limits::segments], {});
       read_frames({&ring_[next.position], next.size}, read);
     }
@@ -240,8 +246,9 @@ class incoming_stream : immovable {
 
   std::unique_ptr<std::byte[]> ring_ =
       std::make_unique_for_overwrite<std::byte[]>(limits::stream_bytes);
-  std::array<place, limits::segments> held_{};
   std::uint64_t next_ = 0;
+  std::size_t held_count_ = 0;
+  std::array<place, limits::segments> held_{};
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail
