@@ -3,6 +3,7 @@
 executable(
   'workloads',
   'programs/workloads/main.cpp',
+  'programs/workloads/absence.cpp',
   'programs/workloads/cost.cpp',
   'programs/workloads/soak.cpp',
   'programs/workloads/stream.cpp',

@@ -41,13 +41,12 @@ ROWS = [
         targets=[Target(name, "MiB", "<=", 16) for name in MEMORY]),
     Row("cost/idle", "CPU time of an idle four-lane channel", cables=EQUAL, rounds=3, seconds=5,
         contenders={"usbrdma": idle}, targets=[Target("usbrdma", "% of a core", "<=", 1)]),
-    # A message that has no successor within 5 ms costs a ping, to learn that its lane lives. That
-    # sets in between 10 and 1,000 channels, so growth is judged from there.
     Row("cost/channels", "64 B round trips, taking turns over the channels of one context",
         cables=["open"], rounds=3,
         contenders={"10-channels": round_trip(10, 0), "1000-channels": round_trip(1000, 0),
                     "3000-channels": round_trip(3000, 0)},
-        targets=[Target("3000-channels", "µs a round trip", "<=", 1.5, ["1000-channels"])]),
+        targets=[Target("1000-channels", "µs a round trip", "<=", 1.5, ["10-channels"]),
+                 Target("3000-channels", "µs a round trip", "<=", 1.5, ["1000-channels"])]),
     Row("cost/tags", "64 B round trips, with other receives posted under different tags",
         cables=["open"], rounds=3,
         contenders={"10-posted": round_trip(1, 10), "100000-posted": round_trip(1, 100_000)},

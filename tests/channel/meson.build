@@ -1,5 +1,6 @@
 channel_tests = executable(
   'channel',
+  'absence_test.cpp',
   'allocations.cpp',
   'cable_test.cpp',
   'callback_test.cpp',

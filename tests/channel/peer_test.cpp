@@ -79,7 +79,7 @@ TEST_CASE("a peer that dies with heartbeats unread is lost long before the timeo
   });
 }
 
-TEST_CASE("a stopped peer is lost after the timeout, and not before") {
+TEST_CASE("a stopped peer is lost after the timeout, and before that not even a lane is") {
   const worker sleeper("sleeper");
   test::run([&](ur::context& ctx) -> ur::task<> {
     ur::listener listening = ur::listen(ctx, "127.0.0.1:0", options_for("head", 2s));
@@ -91,6 +91,7 @@ TEST_CASE("a stopped peer is lost after the timeout, and not before") {
     sleeper.process.signal(SIGSTOP);
     const auto answers = co_await ur::when_all(send_request(peer, 1), wake());
     CHECK(std::get<0>(answers) == 2);
+    CHECK((test::lanes_up(peer) == 1 && peer.lanes().front().recoveries == 0));
     sleeper.process.signal(SIGSTOP);
     co_await test::fails(ur::with_timeout(peer.recv_value<int>(), 20s), ur::errc::peer_lost,
                          "sleeper");

@@ -67,6 +67,7 @@ class script {
   void send_packet(const port& over) {
     const packet_header header{.kind = static_cast<packet_kind>(1 + input_.below(9)),
                                .flags = input_.byte(),
+                               .absence_ms = static_cast<std::uint16_t>(number()),
                                .size = static_cast<std::uint32_t>(size()),
                                .ack = over.acknowledged,
                                .id = number(),
@@ -120,7 +121,7 @@ class script {
   }
 
   void disturb(port& lane) {
-    switch (input_.below(7)) {
+    switch (input_.below(8)) {
       case 0: return lane.complete();
       case 1: return lane.finish_fence();
       case 2: lane.room = size(); return;
@@ -132,6 +133,7 @@ class script {
         if (lane.sink != nullptr) lane.sink->failed({"it broke"});
         return;
       case 5: return peer_.protocol.saw_peer_exit();
+      case 6: peer_.absence = std::chrono::milliseconds(size()); return;
       default:
         if (peer_.ports.size() < 8) peer_.add_lane(input_.below(2) == 1);
     }

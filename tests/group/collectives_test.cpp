@@ -273,8 +273,6 @@ ASYNC_TEST("collectives, each group and its peer traffic match in separate space
 }
 
 ASYNC_TEST("a group of 32 ranks forms and reduces") {
-  // One loop serves all 496 channels, so on a busy machine a pass can take seconds.
-  const test::scoped_variable patient("USBRDMA_PEER_TIMEOUT_MS", "100000");
   auto body = [](ur::group& world) -> ur::task<> {
     CHECK(world.topology().linked(world.rank(), (world.rank() + 16) % 32));
     co_await test::check_all_reduce(world, 251);

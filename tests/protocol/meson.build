@@ -1,5 +1,6 @@
 protocol = executable(
   'protocol',
+  'absence_test.cpp',
   'bad_input_test.cpp',
   'ending_test.cpp',
   'urgency_test.cpp',

@@ -107,6 +107,8 @@ class scripted_lane final : public lane {
     return std::make_shared<registration>();
   }
 
+  bool reaches_far_end() const noexcept override { return port_->room > 0; }
+
   bool fence() noexcept override {
     lane_sink* sink = std::exchange(port_->sink, nullptr);
     if (port_->is_device) port_->fencing = sink;
@@ -194,10 +196,12 @@ class scripted_peer final : engine_host {
   }
 
   time_point now = time_point() + std::chrono::hours(1);
+  duration absence{};
   std::uint64_t segments = 0;
   std::deque<port> ports;
   std::deque<operation> operations;
-  engine protocol{*this, now, {std::chrono::seconds(10), std::chrono::seconds(1), first_grant}};
+  engine protocol{
+      *this, now, absence, {std::chrono::seconds(10), std::chrono::seconds(1), first_grant}};
 
  private:
   static void add(std::vector<std::byte>& whole, const_bytes part) {

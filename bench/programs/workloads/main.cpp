@@ -10,9 +10,14 @@
 
 int main(int argc, char** argv) {
   using namespace workloads;
-  const std::map<std::string, ur::task<> (*)(side&)> known{{"stream", stream}, {"urgent", urgent},
-                                                           {"memory", memory}, {"idle", idle},
-                                                           {"crowd", crowd},   {"soak", soak}};
+  const std::map<std::string, ur::task<> (*)(side&)> known{{"stream", stream},
+                                                           {"urgent", urgent},
+                                                           {"memory", memory},
+                                                           {"idle", idle},
+                                                           {"crowd", crowd},
+                                                           {"soak", soak},
+                                                           {"absent-channel", absent_channel},
+                                                           {"absent-socket", absent_socket}};
   const std::vector<std::string> words(argv + 1, argv + argc);
   if (words.size() < 4 || !known.contains(words[0])) {
     std::fputs("usage: workloads NAME call|listen ADDRESS SECONDS [NUMBER...]\n", stderr);

@@ -68,5 +68,7 @@ ur::task<> memory(side& self);
 ur::task<> idle(side& self);
 ur::task<> crowd(side& self);
 ur::task<> soak(side& self);
+ur::task<> absent_channel(side& self);
+ur::task<> absent_socket(side& self);
 
 }  // namespace workloads

@@ -24,11 +24,12 @@ class engine : immovable {
     std::uint64_t first_grant;
   };
 
-  /// `now` is the host's clock, which it keeps current.
-  engine(engine_host& host, const time_point& now, const settings& chosen)
+  /// The host keeps `now` and `absence` current. `absence` is zero, except while the host catches
+  /// up with what happened when its loop was away, and then it is for how long that was.
+  engine(engine_host& host, const time_point& now, const duration& absence, const settings& chosen)
       : host_(&host),
         dispatcher_(host, parts_, lifecycle_),
-        parts_(dispatcher_, now, chosen.first_grant),
+        parts_(dispatcher_, now, absence, chosen.first_grant),
         lifecycle_(host, parts_, liveness(chosen.peer_timeout, chosen.heartbeat, now)),
         next_tick_(now + chosen.heartbeat) {}
 

@@ -8,7 +8,8 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 
 /// The lower half of the engine, on which messages and one-sided operations are built.
 struct engine_core {
-  engine_core(session_events& events, const time_point& time) : now(time), sessions(events, time) {}
+  engine_core(session_events& events, const time_point& time, const duration& absence)
+      : now(time), sessions(events, time, absence) {}
 
   const time_point& now;
   request_table requests;

@@ -10,8 +10,9 @@
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
 struct engine_parts : engine_core {
-  engine_parts(session_events& events, const time_point& time, std::uint64_t first_grant)
-      : engine_core(events, time), grants(*this, first_grant) {}
+  engine_parts(session_events& events, const time_point& time, const duration& absence,
+               std::uint64_t first_grant)
+      : engine_core(events, time, absence), grants(*this, first_grant) {}
 
   sender sends{*this};
   receiver receives{*this};

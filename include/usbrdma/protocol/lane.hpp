@@ -124,6 +124,10 @@ class lane : immovable {
   /// Ends a batch of `send` and `post` calls, which a lane may hold back until now.
   virtual void flush() noexcept {}
 
+  /// Whether the far kernel or device is known to be taking what is sent, whatever the peer's
+  /// process is doing. It is asked only after a long silence.
+  virtual bool reaches_far_end() const noexcept { return false; }
+
   /// The keys of the region that holds `memory`, or null if it has to go through the pipe for now.
   virtual const registration* registration_for(const_bytes /*memory*/,
                                                region_use /*use*/) noexcept {

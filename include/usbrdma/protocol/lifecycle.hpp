@@ -120,7 +120,8 @@ class lifecycle : immovable {
     }
     switch (liveness_.check(parts_->now, has_data_lane)) {
       case liveness::verdict::alive: break;
-      case liveness::verdict::redial: parts_->sessions.fail_all("every lane is silent"); break;
+      case liveness::verdict::suspect: parts_->sessions.fail_unreachable(silence_cause); break;
+      case liveness::verdict::redial: parts_->sessions.fail_all(silence_cause); break;
       case liveness::verdict::gone: return end_for_peer(exit_cause);
       case liveness::verdict::silent:
         return end_for_peer(
@@ -171,6 +172,7 @@ class lifecycle : immovable {
  private:
   /// How long a channel whose peer has closed waits to see that its acknowledgement got through.
   static constexpr duration linger = std::chrono::seconds(1);
+  static constexpr std::string_view silence_cause = "every lane is silent";
   static constexpr std::string_view exit_cause =
       "its process ended, or it dropped the channel without closing it";
 

@@ -2,6 +2,7 @@
 
 // What crosses a lane, and the limits that both ends rely on. docs/protocol.md explains it.
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <chrono>
@@ -90,9 +91,22 @@ struct packet_header {
     return kind == packet_kind::placed || kind == packet_kind::read ? 0 : size;
   }
 
+  /// Whether more packets of the same fragment follow.
+  bool is_inside_fragment() const noexcept {
+    return (kind == packet_kind::chunk || kind == packet_kind::write) && !has(packet_flag::prompt);
+  }
+
+  duration absence() const noexcept { return std::chrono::milliseconds(absence_ms); }
+
+  void set_absence(duration length) noexcept {
+    const std::int64_t count = std::chrono::ceil<std::chrono::milliseconds>(length).count();
+    absence_ms = static_cast<std::uint16_t>(std::min<std::int64_t>(count, UINT16_MAX));
+  }
+
   packet_kind kind{};
   std::uint8_t flags = 0;
-  std::uint16_t reserved = 0;
+  /// For how long the sender's loop had been away, if it has only just come back. Otherwise zero.
+  std::uint16_t absence_ms = 0;
   std::uint32_t size = 0;
   std::uint64_t ack = 0;  // How many packets have arrived whole on this lane.
   std::uint64_t id = 0;

@@ -40,7 +40,7 @@ class host final : engine_host, immovable {
  public:
   host(stage& world, std::size_t index) : side(index), world_(&world) {
     const heap::charge theirs(true);
-    engine_.emplace(static_cast<engine_host&>(*this), world.now,
+    engine_.emplace(static_cast<engine_host&>(*this), world.now, absence_,
                     engine::settings{peer_timeout, heartbeat, world.rng.next()});
     wake();
   }
@@ -65,7 +65,20 @@ class host final : engine_host, immovable {
     });
   }
 
-  void go_away(duration time) { away_until_ = std::max(away_until_, world_->now + time); }
+  void go_away(duration time) {
+    left_at_ = std::min(left_at_, world_->now);
+    away_until_ = std::max(away_until_, world_->now + time);
+    wake();
+  }
+
+  /// Computes for `time` between passes, for as long as `goes_on()`.
+  void compute_between_passes(duration time, std::function<bool()> goes_on) {
+    if (!goes_on()) return;
+    go_away(time);
+    after(time + 30us,
+          [this, time, more = std::move(goes_on)] { compute_between_passes(time, more); });
+  }
+
   void watch(wire_end& end) { ends_.push_back(&end); }
 
   /// `when_done` sees the buffer before it is taken back, and must not call the engine.
@@ -142,10 +155,12 @@ class host final : engine_host, immovable {
     if (is_away()) return world_->at(away_until_, [this] { pass(); });
     scheduled_ = false;
     const heap::charge theirs(true);
+    if (left_at_ != never) absence_ = away_until_ - std::exchange(left_at_, never);
     std::erase_if(ends_, [](const wire_end* end) { return end->is_gone(); });
     for (wire_end* end : ends_) end->poll();
     if (world_->now >= engine_->next_tick()) engine_->tick();
     if (std::exchange(woken_, false)) engine_->pump();
+    absence_ = {};
     world_->check(heap::held <= heap_limit, "memory: the engines hold ", heap::held, " bytes");
     set_timer();
   }
@@ -186,6 +201,8 @@ class host final : engine_host, immovable {
     const heap::charge ours(false);
     world_->trace("host ", side, ": session ", which.id(), " is down: ", why.text);
     if (has_ended()) return;
+    world_->check(!world_->cables_are_sound || world_->may_end,
+                  "a sound lane was lost: ", why.text);
     world_->count(concat("link down: ", why.text));
     on_lost_session(which.id());
   }
@@ -206,7 +223,9 @@ class host final : engine_host, immovable {
   std::deque<operation> operations_;
   std::size_t pending_ = 0;
   std::vector<wire_end*> ends_;
+  time_point left_at_ = never;
   time_point away_until_;
+  duration absence_{};
   time_point timer_;
   bool woken_ = false;
   bool scheduled_ = false;

@@ -32,6 +32,7 @@ constexpr std::array must_happen{
     "direct reads",
     "faults during a recovery",
     "frames lost and sent again",
+    "hosts that compute between passes",
     "late writes fenced out",
     "late writes that landed",
     "link down: a cancelled transfer was stuck in it",
@@ -44,6 +45,7 @@ constexpr std::array must_happen{
     "lists: send",
     "lists: write",
     "notices",
+    "processes stopped for half the peer timeout",
     "writes and reads that were denied",
 };
 constexpr std::uint64_t long_run = 2000;

@@ -16,7 +16,8 @@ class network : immovable {
   void connect(host& first, host& second) {
     hosts_ = {&first, &second};
     const std::uint64_t count = 1 + rng().below(4);
-    const std::uint64_t devices_in_four = rng().below(5);
+    world_->cables_are_sound = rng().one_in(8);
+    const std::uint64_t devices_in_four = world_->cables_are_sound ? 0 : rng().below(5);
     while (routes_.size() < count) {
       route& added = routes_.emplace_back();
       static_cast<cable&>(added) = make_cable(rng().below(4) < devices_in_four);
@@ -34,7 +35,8 @@ class network : immovable {
     route& victim = routes_[rng().below(routes_.size())];
     const std::size_t side = rng().below(2);
     const duration time = rng().spread(1ms, longest_fault);
-    switch (rng().below(9)) {
+    if (world_->cables_are_sound || rng().one_in(8)) return send_away(side, time);
+    switch (rng().below(8)) {
       case 0: stall(victim, 1 - side, time); [[fallthrough]];
       case 1: return stall(victim, side, time);
       case 2: mute(victim, 1 - side); [[fallthrough]];
@@ -44,8 +46,7 @@ class network : immovable {
       case 6:
         for (route& each : routes_) flap(each, time, 1);
         return;
-      case 7: return choose_speed(victim);
-      default: return pause(side, rng().one_in(32) ? peer_timeout + 1s : time);
+      default: return choose_speed(victim);
     }
   }
 
@@ -91,7 +92,7 @@ class network : immovable {
       made.traits.silence_limit = rng().one_in(2) ? 300ms : 20ms;
     }
     made.window = rng().spread(4 << 10, 1 << 20);
-    made.loss = rng().one_in(4) ? rng().spread(16, 512) : 0;
+    made.loss = !world_->cables_are_sound && rng().one_in(4) ? rng().spread(16, 512) : 0;
     choose_speed(made);
     return made;
   }
@@ -122,6 +123,30 @@ class network : immovable {
     for (const std::size_t side : {0U, 1U}) break_lane(which, side);
     world_->after(time + rng().spread(1ms, 30ms),
                   [this, &which, time, times] { flap(which, time, times - 1); });
+  }
+
+  void send_away(std::size_t side, duration time) {
+    if (rng().one_in(4)) return compute_between_passes(side, time / 4);
+    if (world_->cables_are_sound && rng().one_in(8)) return stop_process(side);
+    pause(side, rng().one_in(24) ? peer_timeout + 1s : time);
+  }
+
+  void compute_between_passes(std::size_t side, duration time) {
+    if (world_->now < computes_until_.at(side)) return;
+    world_->trace("host ", side, " computes for ", time, " between passes");
+    world_->count("hosts that compute between passes");
+    const time_point until = world_->now + (time * static_cast<int>(rng().spread(2, 32)));
+    computes_until_.at(side) = until + time + 1ms;
+    hosts_[side]->compute_between_passes(
+        time, [this, until] { return world_->injecting_faults && world_->now < until; });
+  }
+
+  /// Its heartbeat thread stops too.
+  void stop_process(std::size_t side) {
+    if (world_->may_end || hosts_[0]->is_away() || hosts_[1]->is_away()) return;
+    world_->trace("host ", side, " is stopped");
+    world_->count("processes stopped for half the peer timeout");
+    hosts_[side]->go_away(peer_timeout / 2);
   }
 
   void pause(std::size_t side, duration time) {
@@ -186,7 +211,8 @@ class network : immovable {
   /// Each side ends its half of the handshake in its own time, or fails to.
   void attach(route& way, host& at, std::uint32_t id, wire_end& end) {
     std::unique_ptr<lane> carrier = std::make_unique<simulated_lane>(end);
-    const bool fails = id < way.sessions[at.side] || (world_->injecting_faults && rng().one_in(16));
+    const bool may_fail = world_->injecting_faults && !world_->cables_are_sound;
+    const bool fails = id < way.sessions[at.side] || (may_fail && rng().one_in(16));
     const bool attached = at.with_engine([&](engine& side) {
       const bool taken = !fails && side.attach(id, carrier, way.carries);
       side.release_session(id);
@@ -208,6 +234,7 @@ class network : immovable {
   std::array<host*, 2> hosts_{};
   std::deque<route> routes_;
   std::deque<wire_end> ends_;
+  std::array<time_point, 2> computes_until_{};
   std::uint32_t last_session_id_ = 0;
   bool cut_ = false;
 };

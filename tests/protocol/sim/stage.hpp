@@ -140,6 +140,8 @@ class stage : immovable {
   random_source rng;
   time_point now = start_time;
   bool injecting_faults = true;
+  /// Whether all lanes are pipes and the only faults are hosts that are away, which cost no lane.
+  bool cables_are_sound = false;
   /// Whether anything has happened that allows the channel to end.
   bool may_end = false;
 

@@ -36,10 +36,16 @@ class wire_end : immovable {
 
   void join(wire_end& far) noexcept { far_ = &far; }
   const lane_traits& traits() const noexcept { return cable_->traits; }
+  bool is_fencing() const noexcept { return state_ == state::fencing; }
   bool is_gone() const noexcept { return state_ == state::fenced && !owes_fenced_; }
 
   /// From now on nothing from this end arrives, and nobody is told.
   void mute() noexcept { muted_ = true; }
+
+  bool reaches_far_end() const noexcept {
+    return flying_.empty() && !muted_ && !far_->muted_ && far_->state_ == state::open &&
+           std::ranges::max(cable_->stalled_until) <= world_->now;
+  }
 
   void report_failure() {
     broken_ = true;
@@ -63,13 +69,16 @@ class wire_end : immovable {
     }
     const std::size_t count = taken.size();
     unread_ += count;
-    if (count > 1 && world_->rng.one_in(4)) {
-      const auto cut =
-          taken.begin() + static_cast<std::ptrdiff_t>(world_->rng.spread(1, count - 1));
-      held_.push_back({.data = {taken.begin(), cut}});
-      taken.erase(taken.begin(), cut);
+    // A sound cable delivers at least once a millisecond. Another may hold back all until its end.
+    const std::size_t largest =
+        world_->cables_are_sound ? static_cast<std::size_t>(cable_->rate * 1e-3) : count;
+    for (const_bytes rest = taken; !rest.empty();) {
+      const bool is_cut = rest.size() == count && world_->rng.one_in(4);
+      const const_bytes piece =
+          rest.first(std::min(largest, is_cut ? world_->rng.spread(1, count) : rest.size()));
+      held_.push_back({.data = {piece.begin(), piece.end()}});
+      rest = rest.subspan(piece.size());
     }
-    if (count > 0) held_.push_back({.data = std::move(taken)});
     if (traits().max_direct == 0) flush();
     return count;
   }
@@ -131,7 +140,9 @@ class wire_end : immovable {
       return true;
     }
     state_ = state::fencing;
-    world_->after(world_->rng.spread(10us, longest_fence), [this] {
+    // A late write has the best chance while a fence is slow.
+    const bool is_slow = world_->rng.one_in(2);
+    world_->after(is_slow ? longest_fence : world_->rng.spread(10us, longest_fence), [this] {
       owes_fenced_ = state_ == state::fencing;
       finish_fence();
       wake_host_();
@@ -308,7 +319,10 @@ class simulated_lane final : public lane {
  public:
   explicit simulated_lane(wire_end& end) : end_(&end) {}
 
-  ~simulated_lane() override { await_fence(); }
+  ~simulated_lane() override {
+    ensure(!end_->is_fencing(), "no pump blocks by destroying a lane whose fence is under way");
+    await_fence();
+  }
 
   lane_traits traits() const noexcept override { return end_->traits(); }
   void start(lane_sink& sink) noexcept override { end_->start(sink); }
@@ -317,6 +331,7 @@ class simulated_lane final : public lane {
   }
   void post(const direct_transfer& transfer) noexcept override { end_->post(transfer); }
   void flush() noexcept override { end_->flush(); }
+  bool reaches_far_end() const noexcept override { return end_->reaches_far_end(); }
   bool fence() noexcept override { return end_->fence(); }
 
   const registration* registration_for(const_bytes memory, region_use /*use*/) noexcept override {

@@ -12,7 +12,7 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 class engine_driver final : flusher, timer {
  public:
   engine_driver(event_loop& loop, engine_host& host, const engine::settings& chosen)
-      : loop_(loop), last_tick_(loop.now()), engine_(host, loop.now(), chosen) {}
+      : loop_(loop), last_tick_(loop.now()), engine_(host, loop.now(), loop.absence(), chosen) {}
 
   ~engine_driver() {
     loop_->cancel_flush(*this);

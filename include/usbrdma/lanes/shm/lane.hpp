@@ -82,6 +82,8 @@ class shm_lane final : public lane, source, readiness_listener {
     if (sink_ != nullptr) stay_awake();
   }
 
+  bool reaches_far_end() const noexcept override { return true; }
+
   bool fence() noexcept override {
     if (!socket_) return true;
     sink_ = nullptr;

@@ -24,7 +24,6 @@ class tcp_lane final : public lane, source, readiness_listener, tcp_batch::reade
  public:
   tcp_lane(event_loop& loop, descriptor socket)
       : loop_(&loop), batch_(&loop.service<tcp_batch>()), socket_(std::move(socket)) {
-    avoid_pacing(socket_.get());
     watch_.emplace(loop, socket_.get(), static_cast<readiness_listener&>(*this));
   }
 
@@ -55,6 +54,14 @@ class tcp_lane final : public lane, source, readiness_listener, tcp_batch::reade
     if (taken < offered && send_error_ == 0) watch_->arm(direction::out);
     poll_directly();
     return taken;
+  }
+
+  // A far end whose buffer is full acknowledges nothing more, but answers the probes of its window.
+  bool reaches_far_end() const noexcept override {
+    tcp_info state{};
+    socklen_t size = sizeof state;
+    return ::getsockopt(socket_.get(), IPPROTO_TCP, TCP_INFO, &state, &size) == 0 &&
+           state.tcpi_state == TCP_ESTABLISHED && state.tcpi_unacked == 0 && state.tcpi_probes == 0;
   }
 
   bool fence() noexcept override {

@@ -106,6 +106,10 @@ class verbs_lane final : public lane, public verbs_driver, flusher {
     if (sink_ != nullptr) expect_work();
   }
 
+  bool reaches_far_end() const noexcept override {
+    return healthy() && !wants_room_ && sender_.released(sender_.last());
+  }
+
   const registration* registration_for(const_bytes memory, region_use use) noexcept override {
     if (!live() || traits_.max_direct == 0) return nullptr;
     const registration* keys = connection().domain().registration_for(memory, use);

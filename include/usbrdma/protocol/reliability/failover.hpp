@@ -70,18 +70,14 @@ class count_exchange {
   }
 
   void report_again() noexcept { must_report_ = true; }
+  bool is_settled() const noexcept { return settled_; }
   bool is_finished() const noexcept { return settled_ && peer_has_ours_; }
-
-  /// Marks this as an exchange that all traffic waits for. False if it is one, or has settled.
-  bool make_barrier() noexcept { return !settled_ && !std::exchange(is_barrier_, true); }
-  bool is_barrier() const noexcept { return is_barrier_; }
 
  private:
   std::optional<std::uint64_t> peer_count_;
   bool peer_has_ours_ = false;
   bool must_report_ = true;
   bool settled_ = false;
-  bool is_barrier_ = false;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

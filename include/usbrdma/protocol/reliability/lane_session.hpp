@@ -4,53 +4,15 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 
 #include <usbrdma/protocol/reliability/failover.hpp>
 #include <usbrdma/protocol/reliability/packet_reader.hpp>
 #include <usbrdma/protocol/reliability/send_window.hpp>
+#include <usbrdma/protocol/reliability/session_events.hpp>
 #include <usbrdma/protocol/striping/lane_metrics.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
-
-class lane_session;
-
-/// What the sessions tell the engine. Each call that brings input may throw `violation`.
-class session_events {
- public:
-  /// Where the payload belongs from byte `done` on, as far as that is contiguous, or nothing to
-  /// drop it. It is asked anew for each part that arrives, so nobody holds a pointer into a buffer
-  /// that a cancellation gives back.
-  virtual bytes destination(lane_session& from, const packet_header& header, std::size_t done) = 0;
-
-  /// Offers a complete segment that is still in the lane's buffer. True if the engine has consumed
-  /// it there, and false if it must be copied to its `destination`.
-  virtual bool on_whole_segment(lane_session& from, const packet_header& header,
-                                const_bytes payload) = 0;
-
-  /// A packet has arrived. `kept` is false if any of its payload was dropped.
-  virtual void on_packet(lane_session& from, const packet_header& header, bool kept) = 0;
-
-  virtual void on_written(const packet& sent) = 0;
-  virtual void on_acknowledged(lane_session& over, const packet& sent) = 0;
-  virtual void on_direct_complete(lane_session& over, fragment& part) = 0;
-  virtual void on_violation(const char* field) noexcept = 0;
-  virtual void on_failure(lane_session& which, const lane_failure& why) noexcept = 0;
-  virtual bool serves_writes() const noexcept = 0;
-
-  /// The first packet from the peer's engine has arrived on `which`.
-  virtual void on_session_up(lane_session& which) = 0;
-  virtual void on_session_down(lane_session& which, const lane_failure& why) noexcept = 0;
-
-  /// Both ends are fenced, and the peer received `count` of the session's packets. The rest can be
-  /// replayed on other sessions.
-  virtual void on_session_settled(lane_session& which, std::uint64_t count) = 0;
-
-  /// Something happened that the next pump must look at.
-  virtual void wake() noexcept = 0;
-
- protected:
-  ~session_events() = default;
-};
 
 /// One connection of a lane, from its handshake to its fence. A lane that rejoins is a new session
 /// with a higher id, which is its epoch.
@@ -64,12 +26,13 @@ class lane_session final : lane_sink, immovable {
   };
 
   lane_session(std::uint32_t id, std::unique_ptr<lane> carrier, session_events& events,
-               const time_point& now)
+               const time_point& now, const duration& absence)
       : id_(id),
         lane_(std::move(carrier)),
         traits_(lane_->traits()),
         events_(&events),
         now_(&now),
+        absence_(&absence),
         last_heard_(now) {
     lane_->start(*this);
   }
@@ -105,6 +68,7 @@ class lane_session final : lane_sink, immovable {
     if (measured) metrics_.outbound.on_sent(payload.size(), *now_);
     if (part == nullptr) metrics_.bytes_sent += payload.size();
     header.ack = arrived();
+    if (*absence_ > duration::zero()) header.set_absence(*absence_);
     window_.push({header, payload, part, measured, nullptr});
     ack_due_ = false;
   }
@@ -117,10 +81,10 @@ class lane_session final : lane_sink, immovable {
   /// Gives the lane what is queued, with an acknowledgement if one is due.
   void transmit() {
     if (!is_open() || blocked_) return;
+    if (reader_.has_header()) acknowledge_slow_packet();
     if (ack_due_) queue({.kind = packet_kind::ack});
     while (window_.has_unwritten() && !blocked_) {
-      blocked_ =
-          !window_.write_some(*lane_, [&](const packet& sent) { events_->on_written(sent); });
+      blocked_ = !window_.write_some(*lane_, [&](const packet& sent) { on_written(sent); });
       unflushed_ = true;
     }
     if (!window_.can_retire()) return;
@@ -166,12 +130,15 @@ class lane_session final : lane_sink, immovable {
     fragments_.push_back(part);
     ++fragment_count_;
     extent_count_ += part.extents;
-    (part.parent->is_read() ? metrics_.inbound : metrics_.outbound).on_sent(part.size, *now_);
+    rate_estimator& estimator = part.parent->is_read() ? metrics_.inbound : metrics_.outbound;
+    estimator.on_sent(part.size, *now_);
+    part.departure = estimator.mark(*now_);
   }
 
   void end_fragment(fragment& part) noexcept {
     const bool is_read = part.parent->is_read();
-    (is_read ? metrics_.inbound : metrics_.outbound).on_delivered(part.size, *now_);
+    (is_read ? metrics_.inbound : metrics_.outbound)
+        .on_delivered(part.size, *now_, &part.departure);
     (is_read ? metrics_.bytes_received : metrics_.bytes_sent) += part.size;
     fragments_.erase(part);
     --fragment_count_;
@@ -201,8 +168,15 @@ class lane_session final : lane_sink, immovable {
   /// Whether, since the last call, the peer's engine has acknowledged something.
   bool take_answered() noexcept { return std::exchange(answered_, false); }
 
-  /// The peer sees no acknowledgement of an incomplete packet, so this sends one if more has come.
-  void acknowledge_progress() noexcept { ack_due_ |= reader_.take_partial_progress(); }
+  /// Makes it a barrier until what it has sent so far is acknowledged, or both ends are fenced.
+  void raise_barrier() noexcept { barrier_ = window_.last_prompt(); }
+
+  /// Whether it is still a barrier.
+  bool update_barrier() noexcept {
+    if (barrier_ && (is_open() ? window_.packets().first() >= *barrier_ : failover_.is_settled()))
+      barrier_.reset();
+    return barrier_.has_value();
+  }
 
   silence_detector& silence() noexcept { return silence_; }
   count_exchange& failover() noexcept { return failover_; }
@@ -223,6 +197,25 @@ class lane_session final : lane_sink, immovable {
 
   void begin_waiting() noexcept {
     if (!waits()) silence_.begin_waiting(*now_);
+  }
+
+  void on_written(const packet& sent) {
+    // A fragment that waited for room may have waited for this loop too.
+    if (sent.part != nullptr) sent.part->departure = metrics_.outbound.mark(*now_);
+    events_->on_written(sent);
+  }
+
+  /// The peer would take a fragment that is long in arriving for silence, so it hears of progress.
+  void acknowledge_slow_packet() noexcept {
+    if (*now_ < progress_due_ && *absence_ == duration::zero()) return;
+    if (!reader_.take_partial_progress()) return;
+    ack_due_ = true;
+    progress_due_ = *now_ + tick_period;
+  }
+
+  /// What is happening now may have waited for this side's loop, and for the peer's.
+  void note_absences(duration peers = {}) noexcept {
+    if (const duration both = *absence_ + peers; both > duration::zero()) metrics_.on_absence(both);
   }
 
   void retire() {
@@ -249,6 +242,7 @@ class lane_session final : lane_sink, immovable {
   void note_heard() noexcept {
     last_heard_ = *now_;
     silence_.note_activity();
+    note_absences(reader_.has_header() ? reader_.header().absence() : duration::zero());
   }
 
   bytes destination() {
@@ -271,6 +265,8 @@ class lane_session final : lane_sink, immovable {
   void begin_packet(const_bytes& data) {
     const packet_header& header = reader_.header();
     expect(window_.is_possible(header.ack), "packet ack");
+    note_absences(header.absence());
+    progress_due_ = std::min(progress_due_, *now_ + tick_period);
     const std::size_t size = header.payload_size();
     if (header.kind == packet_kind::segment && data.size() >= size &&
         events_->on_whole_segment(*this, header, data.first(size))) {
@@ -298,6 +294,7 @@ class lane_session final : lane_sink, immovable {
     // peer is sent the count only in a later pump.
     reader_.end_packet();
     ack_due_ |= reader_.header().has(packet_flag::prompt);
+    if (!reader_.header().is_inside_fragment()) progress_due_ = never;
     if (!is_open()) return;
     expect(window_.packets().size() <= limits::packets, "count of unacknowledged packets");
     state_ = state::up;
@@ -328,6 +325,7 @@ class lane_session final : lane_sink, immovable {
 
   void writable() noexcept override {
     blocked_ = false;
+    note_absences();
     events_->wake();
   }
 
@@ -335,6 +333,7 @@ class lane_session final : lane_sink, immovable {
     guarded([&] {
       --on_device_;
       silence_.note_activity();
+      note_absences();
       events_->on_direct_complete(*this, *static_cast<fragment*>(cookie));
     });
   }
@@ -353,6 +352,7 @@ class lane_session final : lane_sink, immovable {
   lane_traits traits_;
   session_events* events_;
   const time_point* now_;
+  const duration* absence_;
   state state_ = state::unproven;
   bool carries_ = true;
   bool blocked_ = false;
@@ -361,6 +361,8 @@ class lane_session final : lane_sink, immovable {
   bool answered_ = false;
   unsigned pings_ = 0;
   time_point last_heard_;
+  time_point progress_due_ = never;
+  std::optional<std::uint64_t> barrier_;  // The acknowledgement that ends it.
 
   list<fragment, fragment> fragments_;
   std::size_t fragment_count_ = 0;

@@ -15,7 +15,8 @@ class liveness {
  public:
   enum class verdict : std::uint8_t {
     alive,
-    redial,    // Every lane is silent. Fresh connections may get through where old ones back off.
+    suspect,   // Every lane is silent. Fresh connections may get through where old ones back off.
+    redial,    // Time is running out. A lane that seems sound may end at a forwarder that hangs.
     silent,    // Nothing has been heard for the whole timeout.
     laneless,  // It answers, but for the whole timeout no lane could carry data.
     gone,      // It has closed its sockets.
@@ -57,7 +58,7 @@ class liveness {
     if (now - last_lane_ >= timeout_) return verdict::laneless;
     if (now - std::max(last_sign_, last_redial_) < timeout_ * 3 / 10) return verdict::alive;
     last_redial_ = now;
-    return verdict::redial;
+    return now - last_sign_ < timeout_ * 9 / 10 ? verdict::suspect : verdict::redial;
   }
 
  private:

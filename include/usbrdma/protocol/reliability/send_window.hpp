@@ -104,7 +104,10 @@ class send_window {
     return done;
   }
 
-  /// Whether there are packets that the peer must acknowledge at once.
+  /// The acknowledgement that covers every packet which the peer must acknowledge at once.
+  std::uint64_t last_prompt() const noexcept { return last_prompt_; }
+
+  /// Whether there are such packets.
   bool awaits_promptly() const noexcept { return last_prompt_ > packets_.first(); }
 
   /// Whether there are packets whose acknowledgement the peer may delay.

@@ -19,7 +19,8 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 /// twice.
 class session_set : immovable {
  public:
-  session_set(session_events& events, const time_point& now) : events_(&events), now_(&now) {}
+  session_set(session_events& events, const time_point& now, const duration& absence)
+      : events_(&events), now_(&now), absence_(&absence) {}
 
   /// In no particular order, the closed ones included.
   const std::vector<std::unique_ptr<lane_session>>& all() const noexcept { return sessions_; }
@@ -47,7 +48,8 @@ class session_set : immovable {
   lane_session* attach(std::uint32_t id, std::unique_ptr<lane>& carrier) {
     if (!release(id)) return nullptr;
     for (const auto& each : sessions_) each->failover().report_again();
-    sessions_.push_back(std::make_unique<lane_session>(id, std::move(carrier), *events_, *now_));
+    sessions_.push_back(
+        std::make_unique<lane_session>(id, std::move(carrier), *events_, *now_, *absence_));
     unproven_.push_back(id);
     sessions_.back()->ping();
     return sessions_.back().get();
@@ -65,19 +67,32 @@ class session_set : immovable {
     for (const auto& each : sessions_) fail(*each, {reason});
   }
 
+  /// For when the peer is silent on every session. One whose far end has taken all that it was sent
+  /// is not the cause, since the peer's process may be stopped. It gets a ping, for the next check.
+  void fail_unreachable(std::string_view reason) {
+    for (const auto& each : sessions_) {
+      if (each->is_open() && each->carrier().reaches_far_end()) {
+        each->ping();
+      } else {
+        fail(*each, {reason});
+      }
+    }
+  }
+
   void fail_direct(std::string_view reason) noexcept {
     for (const auto& each : sessions_) {
       if (each->traits().max_direct > 0) fail(*each, {reason});
     }
   }
 
-  /// Holds back all traffic until the peer has fenced `which` too, so that nothing sent from now on
-  /// can be overwritten by what is still on its way there.
+  /// Holds back all traffic until the writes that are on their way over `which` have landed, or no
+  /// longer can. So they cannot overwrite what is sent from now on.
   void make_barrier(lane_session& which) noexcept {
-    if (which.failover().make_barrier()) ++barriers_;
+    which.raise_barrier();
+    has_barrier_ = true;
   }
 
-  bool has_barrier() const noexcept { return barriers_ > 0; }
+  bool has_barrier() const noexcept { return has_barrier_; }
   bool any_open() const noexcept { return closed_ < sessions_.size(); }
 
   bool any_fencing() const noexcept {
@@ -109,12 +124,9 @@ class session_set : immovable {
   /// destroyed here and in `drop_fenced` only.
   void advance() {
     if (!unproven_.empty()) announce_proven();
-    if (closed_ == 0) return;
-    for (const auto& each : sessions_) {
-      if (each->status() == lane_session::state::fenced) finish_failover(*each);
-    }
-    closed_ -=
-        std::erase_if(sessions_, [](const auto& each) { return each->failover().is_finished(); });
+    if (closed_ > 0) advance_failovers();
+    if (!std::exchange(has_barrier_, false)) return;
+    for (const auto& each : sessions_) has_barrier_ |= each->update_barrier();
   }
 
   /// Destroys the fenced sessions of a channel that has ended, without telling the peer.
@@ -133,7 +145,7 @@ class session_set : immovable {
 
   bool any_waiting() const noexcept {
     return std::any_of(sessions_.begin(), sessions_.end(),
-                       [](const auto& each) { return each->is_open() && each->waits(); });
+                       [this](const auto& each) { return is_watched(*each); });
   }
 
   /// Fails a session that stays silent for tick after tick in which the peer's engine answers on
@@ -143,7 +155,7 @@ class session_set : immovable {
     bool any_silent = false;
     for (const auto& each : sessions_) {
       answered |= each->take_answered();
-      any_silent |= each->is_open() && each->silence().was_silent(each->waits(), *now_);
+      any_silent |= each->is_open() && each->silence().was_silent(is_watched(*each), *now_);
     }
     for (const auto& each : sessions_) {
       if (!each->is_open()) continue;
@@ -153,13 +165,17 @@ class session_set : immovable {
       } else if (!each->awaits_answer() &&
                  (any_silent || *now_ - each->last_heard() >= heartbeat / 2)) {
         each->ping();
-      } else {
-        each->acknowledge_progress();
       }
     }
   }
 
  private:
+  /// Whether its silence matters within a few ticks. A segment that has no answer yet is worth a
+  /// ping only if there is another session to send it on.
+  bool is_watched(const lane_session& which) const noexcept {
+    return which.is_open() && (sessions_.size() > 1 ? which.waits() : which.awaits_answer());
+  }
+
   static duration silence_limit(const lane_session& which) noexcept {
     const lane_metrics& metrics = which.metrics();
     const double backlog =
@@ -177,11 +193,17 @@ class session_set : immovable {
     });
   }
 
-  void finish_failover(lane_session& dead) {
-    if (const std::optional<std::uint64_t> count = dead.failover().settle()) {
-      if (dead.failover().is_barrier()) --barriers_;
-      events_->on_session_settled(dead, *count);
+  void advance_failovers() {
+    for (const auto& each : sessions_) {
+      if (each->status() == lane_session::state::fenced) finish_failover(*each);
     }
+    closed_ -=
+        std::erase_if(sessions_, [](const auto& each) { return each->failover().is_finished(); });
+  }
+
+  void finish_failover(lane_session& dead) {
+    if (const std::optional<std::uint64_t> count = dead.failover().settle())
+      events_->on_session_settled(dead, *count);
     const auto report = dead.failover().take_report(dead.id(), dead.arrived());
     for (const auto& each : sessions_) {
       if (report && each->is_open()) each->queue(*report);
@@ -190,11 +212,12 @@ class session_set : immovable {
 
   session_events* events_;
   const time_point* now_;
+  const duration* absence_;
   std::vector<std::unique_ptr<lane_session>> sessions_;
   std::vector<std::uint32_t> joining_;
   std::vector<std::uint32_t> unproven_;
   std::size_t closed_ = 0;
-  std::size_t barriers_ = 0;
+  bool has_barrier_ = false;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

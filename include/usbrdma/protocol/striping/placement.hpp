@@ -78,6 +78,13 @@ class fragment_planner {
   static constexpr std::size_t most_fragments = 256;
   /// Each extent is a packet, so this keeps a session well within `limits::packets`.
   static constexpr std::size_t most_extents = 1024;
+  /// Both limits are this many times as high while a loop is away.
+  static constexpr std::size_t absence_factor = 4;
+  /// While a loop is away, any lane is trusted with this many bytes a second: 80 Mb/s.
+  static constexpr double least_rate = 10e6;
+  /// Urgent data may queue behind bulk for as long as it waits for the loops anyway, but not after
+  /// the short absences of a busy machine.
+  static constexpr duration shortest_urgent_absence = std::chrono::milliseconds(10);
   /// Below this much time on the wire, a fragment is not worth its system call.
   static constexpr double shortest_fragment = 20e-6;
 
@@ -114,6 +121,13 @@ class fragment_planner {
     return finish;
   }
 
+  bool is_urgent() const noexcept { return slack_ < 1e-3; }
+
+  /// A lone lane holds up no other, however slow it is. One of several has to earn its window.
+  bool is_alone() const noexcept {
+    return std::ranges::count_if(sessions_->all(), &lane_session::takes_data) == 1;
+  }
+
   /// A token bucket makes a slow lane look fast at first, so a window grows no faster than the
   /// lane has delivered.
   std::size_t window(const lane_session& which) const noexcept {
@@ -121,10 +135,24 @@ class fragment_planner {
     const std::size_t wanted = estimator(which).bytes_in(which.metrics().latency.seconds()) +
                                std::min(estimator(which).bytes_in(slack_), ample);
     const std::uint64_t growth_limit = first_window + estimator(which).delivered();
-    const bool urgent = slack_ < 1e-3;
-    const std::size_t least = urgent ? 0 : which.traits().least_window;
+    const std::size_t least = is_urgent() ? 0 : which.traits().least_window;
     return std::clamp<std::uint64_t>(std::max(wanted, least), 2 * smallest_fragment,
                                      std::min<std::uint64_t>(growth_limit, largest_window));
+  }
+
+  /// What keeps a lane busy while a loop is away, beyond its window. It is twice what the rate
+  /// calls for, so that a rate which is too low can rise.
+  std::size_t window_for_absence(const lane_session& which) const noexcept {
+    const rate_estimator& measured = estimator(which);
+    // Nothing is known yet of the loops, and a socket's buffers grow only once they have been full.
+    if (measured.delivered() == 0) return !is_urgent() && is_alone() ? cached_queue : 0;
+    if (measured.absence() <= (is_urgent() ? shortest_urgent_absence : duration::zero())) return 0;
+    const double seconds = to_seconds(measured.absence());
+    const auto least = static_cast<std::uint64_t>(least_rate * seconds);
+    const std::uint64_t wanted = least + measured.bytes_in(is_urgent() ? seconds : 2 * seconds);
+    if (is_alone()) return wanted;
+    const std::uint64_t delivered = measured.delivered();
+    return std::min(wanted, measured.is_behind() ? delivered : least + (3 * delivered));
   }
 
   std::size_t full_fragment(const lane_session& which) const noexcept {
@@ -132,9 +160,13 @@ class fragment_planner {
   }
 
   bool has_room(const lane_session& which) const noexcept {
-    return !which.blocked() && which.fragment_count() < most_fragments &&
-           which.extent_count() < most_extents &&
-           estimator(which).in_flight() + (full_fragment(which) / 2) <= window(which);
+    if (which.blocked()) return false;
+    const std::size_t more = window_for_absence(which);
+    const std::size_t factor = more > 0 ? absence_factor : 1;
+    return which.fragment_count() < factor * most_fragments &&
+           which.extent_count() < factor * most_extents &&
+           estimator(which).in_flight() + (full_fragment(which) / 2) <=
+               std::min(window(which) + more, largest_window);
   }
 
   /// A lane that was measured as slow would never get the work that shows it to be fast again. So

@@ -45,10 +45,8 @@ class striper : immovable {
     for (const auto& each : sessions_->all()) {
       for (const fragment& part : each->fragments()) {
         if (part.parent != &work) continue;
-        const bool is_write = work.what == transfer::kind::write;
-        if (part.on_device > 0 || is_write)
-          sessions_->fail(*each, {"a cancelled transfer was stuck in it"});
-        if (is_write) sessions_->make_barrier(*each);
+        if (part.on_device > 0) sessions_->fail(*each, {"a cancelled transfer was stuck in it"});
+        if (work.what == transfer::kind::write) sessions_->make_barrier(*each);
       }
       each->detach(
           [&](const packet& sent) { return sent.part != nullptr && sent.part->parent == &work; });

@@ -11,6 +11,7 @@
 #include <usbrdma/core/detail/list.hpp>
 #include <usbrdma/core/priority.hpp>
 #include <usbrdma/protocol/lane.hpp>
+#include <usbrdma/protocol/striping/lane_metrics.hpp>
 #include <usbrdma/protocol/wire.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
@@ -55,6 +56,7 @@ struct fragment : list_node<fragment> {
   transfer* parent = nullptr;
   std::uint64_t offset = 0;
   std::size_t size = 0;
+  flight_mark departure;
   std::size_t extents = 1;
   std::size_t on_device = 0;  // Its direct transfers that are not complete.
   std::size_t arrived = 0;    // The bytes at its front that are in place, and must not be replayed.

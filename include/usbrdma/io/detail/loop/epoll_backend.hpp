@@ -38,11 +38,12 @@ class epoll_backend final : public backend {
 
   bool poll(bool spinning) noexcept override {
     if (spinning && ++polls_ % 4 != 0) return false;
-    std::array<epoll_event, 64> events;  // NOLINT(*-member-init)
-    const int count = ::epoll_wait(epoll_.get(), events.data(), events.size(), 0);
-    ensure(count >= 0 || errno == EINTR, "epoll_wait works on our own descriptor");
-    for (int i = 0; i < count; ++i) deliver(events[static_cast<std::size_t>(i)]);
-    return count > 0;
+    // A lane whose event was left for a later pass would seem silent to the timers of this one.
+    int count = poll_batch();
+    const bool any = count > 0;
+    for (int batches = 1; count == batch_size && batches < most_batches; ++batches)
+      count = poll_batch();
+    return any;
   }
 
   void wait(duration limit) noexcept override { wait_readable(limit, epoll_.get()); }
@@ -50,6 +51,17 @@ class epoll_backend final : public backend {
   bool prepare_wait() noexcept override { return true; }
 
  private:
+  static constexpr int batch_size = 64;
+  static constexpr int most_batches = 256;
+
+  int poll_batch() noexcept {
+    std::array<epoll_event, batch_size> events;  // NOLINT(*-member-init)
+    const int count = ::epoll_wait(epoll_.get(), events.data(), batch_size, 0);
+    ensure(count >= 0 || errno == EINTR, "epoll_wait works on our own descriptor");
+    for (int i = 0; i < count; ++i) deliver(events[static_cast<std::size_t>(i)]);
+    return count;
+  }
+
   static std::uint32_t mask_of(direction way) { return way == direction::in ? EPOLLIN : EPOLLOUT; }
 
   void update(interest& watched, int change) noexcept {

@@ -14,6 +14,7 @@
 #include <usbrdma/core/detail/nursery.hpp>
 #include <usbrdma/core/log.hpp>
 #include <usbrdma/io/detail/descriptor.hpp>
+#include <usbrdma/io/detail/loop/absence.hpp>
 #include <usbrdma/io/detail/loop/backend.hpp>
 #include <usbrdma/io/detail/loop/blocking_pool.hpp>
 #include <usbrdma/io/detail/loop/driver.hpp>
@@ -93,6 +94,13 @@ class event_loop final : public scheduler, readiness_listener {
   /// for any time.
   void refresh_now() noexcept { now_ = clock::now(); }
 
+  /// For how long the loop was away, while it catches up with what happened meanwhile. Otherwise
+  /// zero. The reference stays valid.
+  const duration& absence() const noexcept { return absence_; }
+
+  /// The time until the next pass counts as an absence.
+  void leave() noexcept { presence_.leave(now_); }
+
   backend& kernel() const noexcept { return *kernel_; }
   timer_heap& timers() noexcept { return timers_; }
   const std::shared_ptr<memory_registry>& memory() const noexcept { return memory_; }
@@ -164,9 +172,10 @@ class event_loop final : public scheduler, readiness_listener {
     flush();
     for (idle_time idle{now_}; !done();) {
       const bool busy = spin(idle);
-      if (now_ >= deadline) return;
+      if (now_ >= deadline) break;
       if (!busy) sleep(deadline);
     }
+    leave();
   }
 
   /// Makes a pass, inside `running_here`. False if it is time to sleep.
@@ -186,7 +195,9 @@ class event_loop final : public scheduler, readiness_listener {
   bool poll() noexcept {
     const running_here inside(*this);
     refresh_now();
-    return pass(false);
+    const bool worked = pass(false);
+    leave();
+    return worked;
   }
 
   /// Hands over the output that was gathered. False if there was none.
@@ -200,6 +211,7 @@ class event_loop final : public scheduler, readiness_listener {
   /// returns when the first timer is due. Nothing, if there is work already.
   std::optional<time_point> prepare_wait() noexcept {
     if (!arm_everything() || !kernel_->prepare_wait()) return std::nullopt;
+    presence_.sleep(now_, wake_up_time());
     return wake_up_time();
   }
 
@@ -223,16 +235,51 @@ class event_loop final : public scheduler, readiness_listener {
   friend class watch;
 
   bool pass(bool spinning) noexcept {
-    bool worked = kernel_->poll(spinning);
-    worked |= poll_sources();
+    const bool is_quick = presence_.begin_pass(now_);
+    absence_ = presence_.length(now_);
+    bool worked = absence_ > duration::zero() ? catch_up() : poll_input(spinning && is_quick);
     worked |= timers_.expire(now_);
     worked |= flush();
-    worked |= run_posted();
-    if (run_ready()) {
-      now_ = clock::now();
-      worked = true;
-    }
+    presence_.present_until(worked ? never : now_);
+    worked |= run_tasks();
     return flush() || worked;
+  }
+
+  bool poll_input(bool spinning) noexcept {
+    const bool worked = kernel_->poll(spinning);
+    return poll_sources() || worked;
+  }
+
+  /// After an absence another may follow. So this empties and refills the kernel's buffers, as a
+  /// program would with a plain socket, until nothing moves or the tasks have waited long enough.
+  /// While no task is ready it also spins a little, since a peer's prompt answer saves a whole
+  /// pass.
+  [[gnu::noinline]] bool catch_up() noexcept {
+    const duration counted = std::min<duration>(absence_, std::chrono::milliseconds(100));
+    const time_point deadline = now_ + (counted / 2);
+    bool worked = false;
+    for (duration spin_left = counted / 64; now_ < deadline && spin_left > duration::zero();) {
+      const time_point began = now_;
+      const bool polled = poll_input(false);
+      const bool moved = flush() || polled;
+      refresh_now();
+      worked |= moved;
+      if (moved) continue;
+      if (!worked || has_ready() || spin_ == duration::zero()) break;
+      spin_left -= now_ - began;
+    }
+    absence_ = {};
+    return worked;
+  }
+
+  bool run_tasks() noexcept {
+    if (presence_.times_tasks() && has_ready()) refresh_now();
+    const time_point began = now_;
+    const bool ran_posted = run_posted();
+    if (!run_ready() && !ran_posted) return false;
+    refresh_now();
+    presence_.on_tasks(began, now_);
+    return true;
   }
 
   // A source may activate or deactivate any other, so the list is rotated rather than iterated.
@@ -271,8 +318,10 @@ class event_loop final : public scheduler, readiness_listener {
 
   void sleep(time_point deadline) noexcept {
     if (!arm_everything()) return;
-    const duration limit = std::min(wake_up_time(), deadline) - clock::now();
-    if (limit > duration::zero()) kernel_->wait(limit);
+    refresh_now();
+    const time_point until = std::min(wake_up_time(), deadline);
+    presence_.sleep(now_, until);
+    if (until > now_) kernel_->wait(until - now_);
     end_sleep();
   }
 
@@ -305,6 +354,8 @@ class event_loop final : public scheduler, readiness_listener {
   interest wakeup_interest_;
   duration spin_;
   time_point now_ = clock::now();
+  absence_meter presence_;
+  duration absence_{};
   loop_driver* driver_ = nullptr;  // It is also the lock, which owns it.
 
   list<source, source> active_;
