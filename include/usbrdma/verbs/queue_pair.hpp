@@ -119,7 +119,8 @@ class queue_pair {
 
   /// Posts `requests` in order, with one call to the device, and completes when all have. On a card
   /// only the last of a call to the send queue is signalled. A batch that is longer than the depth
-  /// goes in parts. If any request has a mistake in it, none is posted.
+  /// goes in parts. If any request has a mistake in it, none is posted. After any other failure,
+  /// any of them may have taken effect.
   ///
   /// No request waits for an earlier one to complete, so none may use what another fetches.
   operation<void> post(batch& requests) {
