@@ -196,8 +196,14 @@ MODEL_TEST("a WRITE that the target refuses is not taken for data that arrived")
   const auto deregister = [&]() -> ur::task<> {
     while (fabric.calls(1).registrations == before) co_await ctx.sleep(0ms);
     overlapping = {};
+    fabric.plug(0);
   };
-  co_await ur::when_all(channel_ends::pass(ends.near, ends.far, source, target), deregister());
+  const auto receive = [&]() -> ur::task<> {
+    co_await ends.far.probe();
+    fabric.hold(0);  // So that the sender learns the key only when it has ended.
+    co_await ur::when_all(ends.far.recv(target), deregister());
+  };
+  co_await ur::when_all(ends.near.send(source), receive());
   CHECK(test::same_bytes(source, target));
   CHECK_FALSE(fabric.take_breaches().empty());
 }
