@@ -84,7 +84,7 @@ ROWS = [
     sockets_row(100, 1),
     sockets_row(1000, 1.3),
     Row("echo/calls", "The server's system calls for an echo, on 1000 TCP connections",
-        cables=["open"], rounds=1, seconds=2,
+        cables=["open"], rounds=3, seconds=3,
         contenders={"usbrdma": system_calls("echo_server", 1000), "asio": system_calls("asio_echo", 1000)},
         targets=[Target("usbrdma", CALLS, "<=", 0.2)]),
     Row("echo/channels", "64 B round trips on 100 channels at once, with batches and without",
