@@ -88,6 +88,18 @@ class scattered_bytes {
     return {{holder.local.subspan(skipped), offset, holder.remote + skipped}, &holder + 1};
   }
 
+  /// Copies all the bytes to `to`, which has room for just that many.
+  void gather(bytes to) const noexcept {
+    if (is_list()) return from(0).gather(to);
+    if (!to.empty()) std::memcpy(to.data(), buffer_.data(), to.size());
+  }
+
+  /// Copies `data`, which is no longer than these bytes, to their front.
+  void scatter(const_bytes data) const noexcept {
+    if (is_list()) return from(0).scatter(data);
+    if (!data.empty()) std::memcpy(buffer_.data(), data.data(), data.size());
+  }
+
   /// As many of the `count` bytes at `offset` as are contiguous. `count` is not zero.
   bytes contiguous(std::uint64_t offset, std::uint64_t count) const noexcept {
     return from(offset).take(count).local;

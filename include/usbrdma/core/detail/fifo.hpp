@@ -35,10 +35,12 @@ class fifo {
   T& back() noexcept { return (*this)[next_ - 1]; }
 
   /// Invalidates references to other items.
-  T& push(T item) {
-    if (empty()) base_ = next_;  // A queue that stays short then stays in one cache line.
+  T& push(T item) { return extend() = std::move(item); }
+
+  /// Like `push`, but the new item is a default or moved-from one, for the caller to fill in.
+  T& extend() {
     if (size() > mask_) grow();
-    return (*this)[next_++] = std::move(item);
+    return (*this)[next_++];
   }
 
   T pop() noexcept { return std::move((*this)[first_++]); }

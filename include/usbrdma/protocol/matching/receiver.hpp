@@ -94,7 +94,7 @@ class receiver : immovable {
     const message_summary summary{header.key, header.type, payload.size()};
     if (request* recv = next_receive(summary)) {
       const errc outcome = check_match(*recv, summary);
-      if (outcome == success) recv->payload().from(0).scatter(payload);
+      if (outcome == success) recv->payload().scatter(payload);
       core_->requests.complete(*recv, outcome);
       return free(blocks, 0);
     }

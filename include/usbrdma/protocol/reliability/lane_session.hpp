@@ -56,7 +56,7 @@ class lane_session final : lane_sink, immovable {
   void carry(bool carries) noexcept { carries_ = carries; }
 
   /// Adds a packet, which `transmit` sends.
-  void queue(packet_header header, const_bytes payload = {}, fragment* part = nullptr) {
+  void queue(const packet_header& header, const_bytes payload = {}, fragment* part = nullptr) {
     const bool prompt = header.has(packet_flag::prompt);
     const bool measured = prompt && !payload.empty() && part == nullptr;
     if (prompt || header.kind != packet_kind::ack) begin_waiting();
@@ -67,9 +67,9 @@ class lane_session final : lane_sink, immovable {
     }
     if (measured) metrics_.outbound.on_sent(payload.size(), *now_);
     if (part == nullptr) metrics_.bytes_sent += payload.size();
-    header.ack = arrived();
-    if (*absence_ > duration::zero()) header.set_absence(*absence_);
-    window_.push({header, payload, part, measured, nullptr});
+    packet_header& queued = window_.push(header, payload, part, measured);
+    queued.ack = arrived();
+    if (*absence_ > duration::zero()) queued.set_absence(*absence_);
     ack_due_ = false;
   }
 

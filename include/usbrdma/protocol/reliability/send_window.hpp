@@ -25,15 +25,21 @@ class send_window {
  public:
   const fifo<packet>& packets() const noexcept { return packets_; }
 
-  void push(packet entry) {
-    const bool prompt = entry.header.has(packet_flag::prompt);
-    if (prompt) {
+  /// Returns the window's copy of `header`. The packet is built in its place, because moving one
+  /// that was just written field by field stalls the CPU, and a list has one for each extent.
+  packet_header& push(const packet_header& header, const_bytes payload, fragment* part,
+                      bool measured) {
+    if (header.has(packet_flag::prompt)) {
       last_prompt_ = packets_.next() + 1;
-    } else if (entry.header.kind != packet_kind::ack) {
+    } else if (header.kind != packet_kind::ack) {
       last_lazy_ = packets_.next() + 1;
-      lazy_bytes_ += entry.payload.size();
+      lazy_bytes_ += payload.size();
     }
-    packets_.push(std::move(entry));
+    packet& entry = packets_.extend();
+    entry.payload = {payload.data(), payload.size()};
+    entry.part = part;
+    entry.measured = measured;
+    return entry.header = header;
   }
 
   bool has_unwritten() const noexcept { return written_ != packets_.next(); }

@@ -38,7 +38,7 @@ class outgoing_stream : immovable {
     const std::size_t size = frame_size(sizeof body + payload.size());
     std::byte* room = overflow_.empty() ? reserve(size, control_reserve) : nullptr;
     if (room == nullptr) return false;
-    payload.from(0).gather(encode(room, body, payload.size()));
+    payload.gather(encode(room, body, payload.size()));
     send.where = request::stage::copied;
     send.segment = segments_.next() - 1;
     flush_segments_ = segments_.next();
