@@ -6,6 +6,7 @@
 
 #include <usbrdma/group/detail/any_source.hpp>
 #include <usbrdma/group/detail/collectives/collectives.hpp>
+#include <usbrdma/group/detail/collectives/triggered.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
 namespace detail {
@@ -111,6 +112,27 @@ task<group> group::split(shared_state parent, std::shared_ptr<detail::split_cont
               std::move(channels), parent->timeout());
   old.track_split(child.comm().shared_from_this(), std::move(chosen));
   co_return child;
+}
+
+// The runs have a group of their own. Ranks see their words change at different times, so beside
+// other collectives they would not keep to one order.
+task<> group::on_trigger(task<group> make_own, detail::call request, trigger& words) {
+  try {
+    const group own = co_await std::move(make_own);
+    if (words.failure != 0) {
+      throw error(errc::invalid_argument,
+                  "all_reduce_on_trigger: the trigger has ended: use a new one");
+    }
+    co_await detail::perform_on_trigger(own.state(), request, words);
+  } catch (const error& failure) {
+    const std::error_code code = failure.code();
+    detail::end_trigger(
+        words, detail::is_errc(code) ? static_cast<errc>(code.value()) : errc::device_error);
+    throw;
+  } catch (...) {
+    detail::end_trigger(words, errc::device_error);
+    throw;
+  }
 }
 
 task<> group::close(shared_state state, bool joined) {
