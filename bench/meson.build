@@ -47,15 +47,13 @@ endif
 executable('one_host', 'programs/one_host.cpp', dependencies: own_dep)
 
 executable('all_reduce', 'programs/all_reduce.cpp', dependencies: own_dep)
+executable('decode', 'programs/decode.cpp', dependencies: own_dep)
 
 open_mpi_dep = dependency('ompi-c', required: false, include_type: 'system')
 if open_mpi_dep.found()
-  executable(
-    'mpi_all_reduce',
-    'peers/mpi_all_reduce.cpp',
-    cpp_args: '-DOMPI_SKIP_MPICXX',
-    dependencies: open_mpi_dep,
-  )
+  foreach name : ['mpi_all_reduce', 'mpi_decode']
+    executable(name, 'peers' / name + '.cpp', cpp_args: '-DOMPI_SKIP_MPICXX', dependencies: open_mpi_dep)
+  endforeach
 endif
 
 gloo_dep = meson.get_compiler('cpp').find_library('gloo', required: false)

@@ -52,6 +52,7 @@ runtime = executable(
   'io/race_test.cpp',
   'io/socket_batch_test.cpp',
   'io/socket_test.cpp',
+  'io/spin_policy_test.cpp',
   'memory/region_test.cpp',
   cpp_args: [
     '-DISOLATED_LIBRARY="@0@"'.format(isolated_library.full_path()),

@@ -11,6 +11,12 @@ from .trial import Trial
 PORT = 7471
 
 
+def place(rank: int, size: int, coordinator: str = "127.0.0.1") -> dict[str, str]:
+    """The variables that make a process a rank of a group."""
+    return {"USBRDMA_RANK": str(rank), "USBRDMA_SIZE": str(size),
+            "USBRDMA_COORDINATOR": f"{coordinator}:{PORT}"}
+
+
 def tool_bench(trial: Trial, *options: object, pin: bool = False, every_cable: bool = True) -> Any:
     """The report of `usbrdma bench` with these options, checked against the cables' counters."""
     bed, tool = trial.bed, trial.tool

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from harness import Measure, Row, Target, Trial
 from harness.bed import Process
-from peers import sockets
+from harness.ours import place
+from peers import open_mpi, sockets
 
 SIZES = {"16KiB": 16 << 10, "1MiB": 1 << 20, "64MiB": 64 << 20}
 
@@ -17,11 +18,6 @@ def microseconds(ranks: Sequence[Process]) -> dict[str, float]:
     for rank in ranks[1:]:
         rank.wait()
     return {"mean µs": report["mean_seconds"] * 1e6, "p50 µs": report["median_seconds"] * 1e6}
-
-
-def place(rank: int, size: int, coordinator: str = "127.0.0.1") -> dict[str, str]:
-    return {"USBRDMA_RANK": str(rank), "USBRDMA_SIZE": str(size),
-            "USBRDMA_COORDINATOR": f"{coordinator}:7471"}
 
 
 def ours(lanes: str, size: int) -> Measure:
@@ -36,14 +32,9 @@ def ours(lanes: str, size: int) -> Measure:
     return measure
 
 
-def open_mpi(lanes: str, size: int) -> Measure:
+def mpi(lanes: str, size: int) -> Measure:
     def measure(trial: Trial) -> dict[str, float]:
-        transport = {"tcp": "tcp,self", "shm": "vader,self"}[lanes]
-        return microseconds([trial.bed.start(
-            0, trial.need("mpirun"), "--allow-run-as-root", "-n", 2, "--use-hwthread-cpus",
-            "--bind-to", "hwthread", "--mca", "pml", "ob1", "--mca", "btl", transport,
-            "--mca", "btl_tcp_if_include", "lo", trial.program("mpi_all_reduce"), size, trial.seconds,
-        )])
+        return microseconds([open_mpi.start(trial, lanes, "mpi_all_reduce", size, trial.seconds)])
 
     return measure
 
@@ -86,7 +77,7 @@ def start_up(size: int) -> Measure:
 
 def two_ranks(lanes: str, title: str, name: str) -> Row:
     size = SIZES[name]
-    rivals = {"open-mpi": open_mpi(lanes, size), "gloo": gloo(size)}
+    rivals = {"open-mpi": mpi(lanes, size), "gloo": gloo(size)}
     if lanes == "tcp":
         rivals |= {f"{key}-reno": sockets.without_pacing(run) for key, run in rivals.items()}
     return Row(f"all-reduce/{lanes}-{name}", f"Two-rank all-reduce of {name} over {title}", seconds=1,

@@ -28,6 +28,9 @@ struct context_options {
   context_options() {}  // NOLINT(modernize-use-equals-default): GCC 12 mishandles aggregates.
 
   /// How long an idle loop keeps polling before it sleeps. Zero is allowed.
+  ///
+  /// While it is left at its default, the loop also polls for as long as its recent waits for peers
+  /// have taken, up to 4 ms, unless the processors are oversubscribed.
   std::chrono::microseconds spin{50};
   io_backend backend = io_backend::automatic;
   /// The size of the io_uring submission queue. It limits batching, and nothing else.
@@ -42,6 +45,8 @@ struct context_options {
   /// A shared context uses epoll: io_uring finishes a request on the thread that submitted it,
   /// which may be computing.
   bool shared = false;
+  /// False makes even the default `spin` a fixed time.
+  bool adaptive_spin = true;
 };
 
 /// An event loop. Unless it is `shared`, one thread at a time uses it and everything made from it.

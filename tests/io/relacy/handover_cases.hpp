@@ -39,6 +39,7 @@ class monitor {
 struct loop_model {
   struct idle_time {
     time_point since;
+    time_point waiting_since;
   };
 
   class event {

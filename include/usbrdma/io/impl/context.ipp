@@ -49,12 +49,16 @@ inline std::unique_ptr<backend> open_backend(const context_options& options, io_
   return std::make_unique<epoll_backend>();
 }
 
+inline spin_policy spin_policy_for(const context_options& options) {
+  return {saturate(options.spin), options.adaptive_spin && options.spin == context_options().spin};
+}
+
 }  // namespace detail
 
 context::context(const context_options& options)
     : backend_(options.backend),
       shared_(options.shared),
-      state_(detail::open_backend(options, backend_), detail::saturate(options.spin)) {
+      state_(detail::open_backend(options, backend_), detail::spin_policy_for(options)) {
   if (options.node) place_.emplace(*options.node);
   if (options.shared) {
     const auto driver = std::make_shared<detail::shared_driver>(state_);

@@ -18,6 +18,7 @@
 #include <usbrdma/io/detail/loop/backend.hpp>
 #include <usbrdma/io/detail/loop/blocking_pool.hpp>
 #include <usbrdma/io/detail/loop/driver.hpp>
+#include <usbrdma/io/detail/loop/spin_policy.hpp>
 #include <usbrdma/io/detail/loop/timer_heap.hpp>
 #include <usbrdma/memory/detail/registry.hpp>
 
@@ -39,6 +40,7 @@ class source : public list_node<source> {
  private:
   friend class event_loop;
   time_point last_work_;
+  bool recurs_ = false;  // Whether it last had work again soon after it was armed.
 };
 
 /// Output that is gathered during a pass of the loop, and handed over before user code resumes.
@@ -54,7 +56,7 @@ class flusher : public list_node<flusher> {
 /// uses it, and its `loop_driver` decides which.
 class event_loop final : public scheduler, readiness_listener {
  public:
-  event_loop(std::unique_ptr<backend> kernel, duration spin)
+  event_loop(std::unique_ptr<backend> kernel, spin_policy spin)
       : kernel_(std::move(kernel)),
         wakeup_event_(descriptor::closed_on_fork(
             [] { return check(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd"); })),
@@ -115,8 +117,9 @@ class event_loop final : public scheduler, readiness_listener {
   void offload(blocking_call& call) noexcept { blocking_pool_.submit(call, *this); }
 
   void activate(source& input) noexcept {
-    input.last_work_ = now_;
+    const duration quiet = now_ - std::exchange(input.last_work_, now_);
     if (input.linked()) return;
+    input.recurs_ = spin_.adapts() && quiet < recurrence;
     active_.push_back(input);
     ++active_count_;
   }
@@ -161,6 +164,9 @@ class event_loop final : public scheduler, readiness_listener {
   /// How long the thread that runs the loop has been without work.
   struct idle_time {
     time_point since;
+    /// When a task last ran. `never` for the standby thread, which spins only briefly, since it
+    /// takes its time from the program's computing.
+    time_point waiting_since = never;
     unsigned passes = 0;
   };
 
@@ -170,7 +176,7 @@ class event_loop final : public scheduler, readiness_listener {
     const running_here inside(*this);
     refresh_now();
     flush();
-    for (idle_time idle{now_}; !done();) {
+    for (idle_time idle{now_, now_}; !done();) {
       const bool busy = spin(idle);
       if (now_ >= deadline) break;
       if (!busy) sleep(deadline);
@@ -181,21 +187,27 @@ class event_loop final : public scheduler, readiness_listener {
   /// Makes a pass, inside `running_here`. False if it is time to sleep.
   bool spin(idle_time& idle) noexcept {
     // Reading the clock takes longer than all the rest of an idle pass.
-    if (idle.passes++ % 8 == 0) refresh_now();
-    if (pass(!active_.empty())) {
-      idle = {now_};
-    } else if (now_ - idle.since >= spin_) {
-      idle.passes = 0;
-      return false;
+    if (idle.passes++ % 8 == 0) {
+      const time_point before = std::exchange(now_, clock::now());
+      if (idle.passes > 1 && now_ - before > preemption) spin_.on_preemption(now_);
     }
-    return true;
+    if (pass(!active_.empty(), idle.waiting_since)) {
+      idle.since = now_;
+      idle.passes = 0;
+      return true;
+    }
+    if (now_ - idle.since < spin_.base()) return true;
+    if (idle.waiting_since != never && spin_.worth_spinning(idle.waiting_since, now_)) return true;
+    idle.passes = 0;
+    return false;
   }
 
   /// Makes a pass that may be the only one for a while, and says whether there was any work.
   bool poll() noexcept {
     const running_here inside(*this);
     refresh_now();
-    const bool worked = pass(false);
+    time_point waiting_since = never;
+    const bool worked = pass(false, waiting_since);
     leave();
     return worked;
   }
@@ -234,14 +246,20 @@ class event_loop final : public scheduler, readiness_listener {
   friend class loop_ref;
   friend class watch;
 
-  bool pass(bool spinning) noexcept {
+  /// Eight idle passes take far less than this, unless the thread loses its processor.
+  static constexpr duration preemption = std::chrono::microseconds(200);
+  /// Longer than a round of a decode loop, with its computing.
+  static constexpr duration recurrence = std::chrono::milliseconds(8);
+
+  bool pass(bool spinning, time_point& waiting_since) noexcept {
     const bool is_quick = presence_.begin_pass(now_);
     absence_ = presence_.length(now_);
+    had_input_ = false;
     bool worked = absence_ > duration::zero() ? catch_up() : poll_input(spinning && is_quick);
     worked |= timers_.expire(now_);
     worked |= flush();
     presence_.present_until(worked ? never : now_);
-    worked |= run_tasks();
+    worked |= run_tasks(waiting_since);
     return flush() || worked;
   }
 
@@ -265,20 +283,22 @@ class event_loop final : public scheduler, readiness_listener {
       refresh_now();
       worked |= moved;
       if (moved) continue;
-      if (!worked || has_ready() || spin_ == duration::zero()) break;
+      if (!worked || has_ready() || spin_.base() == duration::zero()) break;
       spin_left -= now_ - began;
     }
     absence_ = {};
     return worked;
   }
 
-  bool run_tasks() noexcept {
+  bool run_tasks(time_point& waiting_since) noexcept {
     if (presence_.times_tasks() && has_ready()) refresh_now();
     const time_point began = now_;
     const bool ran_posted = run_posted();
     if (!run_ready() && !ran_posted) return false;
     refresh_now();
     presence_.on_tasks(began, now_);
+    if (waiting_since != never)
+      spin_.on_wait_end(std::exchange(waiting_since, now_), began, had_input_);
     return true;
   }
 
@@ -290,12 +310,20 @@ class event_loop final : public scheduler, readiness_listener {
       active_.push_back(input);
       if (input.poll()) {
         input.last_work_ = now_;
-        worked = true;
-      } else if (input.linked() && now_ - input.last_work_ >= spin_) {
+        worked = had_input_ = true;
+      } else if (input.linked() && now_ - input.last_work_ >= patience_with(input)) {
         worked |= !arm_and_deactivate(input);
       }
     }
     return worked;
+  }
+
+  /// How long a source is polled in vain before it is armed. An event from the kernel comes later
+  /// than a poll's answer, and on shared memory it costs the sender a system call. But each poll
+  /// delays the others, so only a few sources are kept for long.
+  duration patience_with(const source& input) const noexcept {
+    constexpr std::size_t few = 8;
+    return input.recurs_ && active_count_ <= few ? recurrence : spin_.base();
   }
 
   bool arm_and_deactivate(source& input) noexcept {
@@ -352,7 +380,8 @@ class event_loop final : public scheduler, readiness_listener {
   std::unique_ptr<backend> kernel_;
   descriptor wakeup_event_;
   interest wakeup_interest_;
-  duration spin_;
+  spin_policy spin_;
+  bool had_input_ = false;  // Whether a source has had work in this pass.
   time_point now_ = clock::now();
   absence_meter presence_;
   duration absence_{};

@@ -98,7 +98,7 @@ class handover : immovable {
     waiter self(done);
     waiters_.push_front(self);
     driver_ = &self;
-    typename Host::idle_time idle{host_->now()};
+    typename Host::idle_time idle{.since = host_->now(), .waiting_since = host_->now()};
     do {
       if (driver_ == nullptr) driver_ = &self;
       if (driver_ == &self) {
