@@ -71,11 +71,16 @@ class verbs_handshake : verbs_resources, immovable {
     own_.gid_variant = static_cast<std::uint8_t>(gid_variant);
   }
 
-  [[gnu::cold]] task<std::unique_ptr<lane>> run() {
+  /// `received` is the peer's hello, if that has been read already.
+  [[gnu::cold]] task<std::unique_ptr<lane>> run(std::optional<record_reader>& received) {
     record_writer hello;
     make_hello().write(hello);
-    record_reader reply = co_await exchange(hello);
-    peer_ = verbs_hello::read(reply);
+    co_await control_->send(hello);
+    if (!received) {
+      record_reader answer = co_await control_->receive();
+      received = std::move(answer);
+    }
+    peer_ = verbs_hello::read(*received);
 
     const record_writer nothing;
     co_await connect();
@@ -92,7 +97,7 @@ class verbs_handshake : verbs_resources, immovable {
     record_writer abilities;
     abilities.put(static_cast<std::uint8_t>(parameters_.writes));
     abilities.put(static_cast<std::uint8_t>(parameters_.reads));
-    reply = co_await exchange(abilities);
+    record_reader reply = co_await exchange(abilities);
     const bool peer_wrote = reply.get<std::uint8_t>("writes", 1) != 0;
     const bool peer_read = reply.get<std::uint8_t>("reads", 1) != 0;
 

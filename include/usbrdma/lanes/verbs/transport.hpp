@@ -122,6 +122,13 @@ class verbs_transport final : public transport {
 
   [[gnu::cold]] task<std::unique_ptr<lane>> open(record_socket& control, pairing ends,
                                                  verbs_handshake::role side) {
+    // The accepting side pins memory only for a lane that the connecting side has memory for. Where
+    // the memlock limit allows one lane, the two could otherwise each choose a different one.
+    std::optional<record_reader> hello;
+    if (side == verbs_handshake::role::accepting) {
+      record_reader received = co_await control.receive();
+      hello = std::move(received);
+    }
     // Capturing `this` is safe: the loop waits for its blocking pool before it destroys this
     // transport.
     auto make = [this, place = ends.local] {
@@ -131,7 +138,7 @@ class verbs_transport final : public transport {
     };
     verbs_resources made = co_await offload(std::move(make), "opening an RDMA device");
     verbs_handshake handshake(*loop_, control, side, std::move(made), ends.variant);
-    co_return co_await handshake.run();
+    co_return co_await handshake.run(hello);
   }
 
   event_loop* loop_;
