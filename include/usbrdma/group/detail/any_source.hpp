@@ -112,6 +112,9 @@ class any_source : immovable {
       candidates_.push_back(next);
       ++pending_;
       next.channel->protocol().submit(next);
+      // It ends only in a later pump. Until then another rank's message would hide the loss.
+      const bool is_lost = next.where == candidate::stage::fencing && next.outcome != errc::closed;
+      if (is_lost && chosen_ == nullptr && call_.source->reported_[rank] == 0) choose(next);
     }
 
     void on_cancel() noexcept override {

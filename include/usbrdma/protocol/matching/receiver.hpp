@@ -26,17 +26,31 @@ class receiver : immovable {
     }
     recv.where = request::stage::posted;
     table_.add(recv);
-    recv.is_masked() ? extend_credit() : ask_for(recv.key);
+    if (!recv.is_masked()) ask_for(recv.key);
+    extend_credit();
   }
 
   /// For a channel that is no longer open: whether a whole message waits, which `recv` can still
   /// take. Offers in front of it are dropped, since their bytes will never come.
   bool skip_to_whole(const request& recv) noexcept {
+    const auto is_whole_or_drop = [this](unexpected_message& message) {
+      if (message.offer == 0) return true;
+      table_.remove(message);
+      offers_.erase(message.offer);
+      message_pool_.recycle(message);
+      return false;
+    };
+    if (recv.is_masked()) {
+      // One walk, since each search under a mask starts from the oldest message.
+      const tag_pattern pattern(recv.key, recv.ignored_tag_bits);
+      for (envelope& each : table_.messages()) {
+        if (pattern.matches(each.key) && is_whole_or_drop(static_cast<unexpected_message&>(each)))
+          return true;
+      }
+      return false;
+    }
     while (unexpected_message* message = find_message(recv)) {
-      if (message->offer == 0) return true;
-      table_.remove(*message);
-      offers_.erase(message->offer);
-      message_pool_.recycle(*message);
+      if (is_whole_or_drop(*message)) return true;
     }
     return false;
   }
@@ -338,9 +352,8 @@ class receiver : immovable {
   /// A `want` names one tag, so it cannot serve a masked receive. While one waits and the sender
   /// has no credit for offers, this returns the credit of offers that are still held.
   void extend_credit() {
-    const bool is_stuck = round_ != 0 && table_.has_masked_receive() &&
-                          used_.offers - freed_.offers == limits::offers;
-    if (!is_stuck) return;
+    if (round_ == 0 || used_.offers - freed_.offers != limits::offers) return;
+    if (!table_.has_masked_receive() && wanted_.size() < limits::wanted_tags) return;
     const std::size_t count = std::min(limits::offers / 4, limits::extra_offers - extra_offers_);
     extra_offers_ += count;
     free(0, count);
