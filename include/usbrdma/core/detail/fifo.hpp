@@ -39,6 +39,7 @@ class fifo {
 
   /// Like `push`, but the new item is a default or moved-from one, for the caller to fill in.
   T& extend() {
+    if (empty()) base_ = next_;  // A short queue then stays in the same few cache lines.
     if (size() > mask_) grow();
     return (*this)[next_++];
   }

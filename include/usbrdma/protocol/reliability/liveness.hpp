@@ -56,9 +56,12 @@ class liveness {
     if (now >= gone_at_) return verdict::gone;
     if (now - last_sign_ >= timeout_) return verdict::silent;
     if (now - last_lane_ >= timeout_) return verdict::laneless;
-    if (now - std::max(last_sign_, last_redial_) < timeout_ * 3 / 10) return verdict::alive;
+    const time_point last_chance = last_sign_ + (timeout_ * 9 / 10);
+    const bool is_last = now >= last_chance && last_redial_ < last_chance;
+    const bool is_due = now - std::max(last_sign_, last_redial_) >= timeout_ * 3 / 10;
+    if (!is_last && !is_due) return verdict::alive;
     last_redial_ = now;
-    return now - last_sign_ < timeout_ * 9 / 10 ? verdict::suspect : verdict::redial;
+    return is_last ? verdict::redial : verdict::suspect;
   }
 
  private:
