@@ -148,8 +148,10 @@ class work_queues final : public verbs_driver {
       // A long batch goes half a queue at a time, so that the device always has the other half.
       const std::size_t depth = queue.slots.depth();
       const std::size_t part = work.size() <= depth ? depth : (depth + 1) / 2;
-      const std::size_t count = std::min(work.size() - work.next_, part);
-      if (count > queue.slots.room()) break;
+      // Receives take any slot that is free, or a peer's burst could find none.
+      const std::size_t most = &queue == &receives_ ? queue.slots.room() : part;
+      const std::size_t count = std::min(work.size() - work.next_, most);
+      if (most == 0 || count > queue.slots.room()) break;
       try {
         queue.stalled = !post(queue, work, count);
       } catch (const error& refusal) {
