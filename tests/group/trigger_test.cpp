@@ -28,6 +28,11 @@ struct triggered_rank {
     return std::ranges::equal(data, test::pattern_sum(world.size(), data.size(), round));
   }
 
+  void leave() {
+    ctx.run(world.barrier());
+    ctx.run(world.close());
+  }
+
   ur::context ctx{test::shared()};
   ur::group world;
   ur::region<std::uint32_t> data;
@@ -60,7 +65,9 @@ TEST_CASE(
         if (options.rank != 0) other = self.ctx.start(std::move(beside));  // NOLINT(*-after-move)
         other.get();
       }
-      self.ctx.run(self.world.barrier());
+      self.leave();
+      test::throws([&] { self.running.get(); }, ur::errc::cancelled);
+      CHECK(self.words.completed == ur::trigger::ended);
     });
   }
 }
@@ -83,7 +90,7 @@ TEST_CASE("a trigger that ends releases the waiting side on every rank, and says
       self.ctx.run(self.world.all_reduce_on_trigger(self.data, ur::reduce::sum, self.words));
     };
     test::throws(reuse, ur::errc::invalid_argument, "use a new one");
-    self.ctx.run(self.world.barrier());
+    self.leave();
   });
 }
 
@@ -91,6 +98,6 @@ TEST_CASE("triggers whose buffers differ fail on every rank") {
   on_rank_threads(2, "tcp", [](const ur::join_options& options) {
     triggered_rank self(options, options.rank == 0 ? 16 : 32);
     CHECK(self.request(0) == ur::errc::collective_mismatch);
-    self.ctx.run(self.world.barrier());
+    self.leave();
   });
 }

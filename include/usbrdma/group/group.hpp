@@ -117,14 +117,15 @@ class group {
   /// which `words.requested` is ahead of `words.completed`. The runs are apart from this group's
   /// other collectives, and fail by themselves.
   ///
-  /// It ends only when it is cancelled or a run fails. Either way it sets `words.failure`, releases
-  /// the device, and throws. The loop spins until 50 ms after the last request.
+  /// It ends only when it is cancelled, this group is closed or a run fails. It then sets
+  /// `words.failure`, releases the device, and throws. The loop spins until 50 ms after the last
+  /// request.
   template <detail::reducible_buffer R>
   task<> all_reduce_on_trigger(R&& data, reduce operation, trigger& words) {
     const std::span elements = detail::span_of(data);
     return on_trigger(
-        split(0), detail::call::of(detail::collective::all_reduce, elements, elements, operation),
-        words);
+        state(), split(0),
+        detail::call::of(detail::collective::all_reduce, elements, elements, operation), words);
   }
 
   /// Reduces `in`, which has one block for each rank, and puts this rank's block in `out`. `out`
@@ -202,7 +203,8 @@ class group {
   USBRDMA_DECL task<> perform(const detail::call& request);
   USBRDMA_DECL static task<group> split(shared_state parent,
                                         std::shared_ptr<detail::split_context> shared, int color);
-  USBRDMA_DECL static task<> on_trigger(task<group> make_own, detail::call request, trigger& words);
+  USBRDMA_DECL static task<> on_trigger(shared_state parent, task<group> make_own,
+                                        detail::call request, trigger& words);
   USBRDMA_DECL static task<> close(shared_state state, bool joined);
   USBRDMA_DECL static task<> end(channel& peer, bool joined);
 

@@ -81,6 +81,9 @@ class context : detail::immovable {
 
   /// Makes one pass of the loop, which does not block, and says whether there was any work. Inside
   /// a task it throws `errc::invalid_argument`.
+  ///
+  /// After the caller has been away for 2 ms or more, it goes on for as long as bytes move, up to
+  /// half the absence and at most 50 ms. After a `prepare_wait` the limit is 2 ms.
   USBRDMA_DECL bool poll();
 
   /// For a plain context inside another event loop: call `poll`, then this, then wait until

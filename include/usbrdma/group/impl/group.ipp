@@ -116,14 +116,15 @@ task<group> group::split(shared_state parent, std::shared_ptr<detail::split_cont
 
 // The runs have a group of their own. Ranks see their words change at different times, so beside
 // other collectives they would not keep to one order.
-task<> group::on_trigger(task<group> make_own, detail::call request, trigger& words) {
+task<> group::on_trigger(shared_state parent, task<group> make_own, detail::call request,
+                         trigger& words) {
   try {
     const group own = co_await std::move(make_own);
     if (words.failure != 0) {
       throw error(errc::invalid_argument,
                   "all_reduce_on_trigger: the trigger has ended: use a new one");
     }
-    co_await detail::perform_on_trigger(own.state(), request, words);
+    co_await detail::perform_on_trigger(own.state(), parent->group(), request, words);
   } catch (const error& failure) {
     const std::error_code code = failure.code();
     detail::end_trigger(

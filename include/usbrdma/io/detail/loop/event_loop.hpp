@@ -40,7 +40,7 @@ class source : public list_node<source> {
  private:
   friend class event_loop;
   time_point last_work_;
-  bool recurs_ = false;  // Whether it last had work again soon after it was armed.
+  std::uint64_t last_wait_ = 0;  // The number of the wait in which that was.
 };
 
 /// Output that is gathered during a pass of the loop, and handed over before user code resumes.
@@ -103,6 +103,13 @@ class event_loop final : public scheduler, readiness_listener {
   /// The time until the next pass counts as an absence.
   void leave() noexcept { presence_.leave(now_); }
 
+  /// The same for a foreign loop's wait. That may be mere sleep, so the loop then catches up only
+  /// briefly, and the other loop's handlers are not held up.
+  void leave_for_foreign_wait() noexcept {
+    leave();
+    after_foreign_wait_ = true;
+  }
+
   backend& kernel() const noexcept { return *kernel_; }
   timer_heap& timers() noexcept { return timers_; }
   const std::shared_ptr<memory_registry>& memory() const noexcept { return memory_; }
@@ -117,9 +124,8 @@ class event_loop final : public scheduler, readiness_listener {
   void offload(blocking_call& call) noexcept { blocking_pool_.submit(call, *this); }
 
   void activate(source& input) noexcept {
-    const duration quiet = now_ - std::exchange(input.last_work_, now_);
+    note_work(input);
     if (input.linked()) return;
-    input.recurs_ = spin_.adapts() && quiet < recurrence;
     active_.push_back(input);
     ++active_count_;
   }
@@ -129,6 +135,9 @@ class event_loop final : public scheduler, readiness_listener {
     active_.erase(input);
     --active_count_;
   }
+
+  /// The loop spins until then, for input that cannot wake it.
+  void keep_awake(time_point until) noexcept { awake_until_ = std::max(awake_until_, until); }
 
   void request_flush(flusher& output) noexcept {
     if (!output.linked()) flushers_.push_back(output);
@@ -196,7 +205,7 @@ class event_loop final : public scheduler, readiness_listener {
       idle.passes = 0;
       return true;
     }
-    if (now_ - idle.since < spin_.base()) return true;
+    if (now_ - idle.since < spin_.base() || now_ < awake_until_) return true;
     if (idle.waiting_since != never && spin_.worth_spinning(idle.waiting_since, now_)) return true;
     idle.passes = 0;
     return false;
@@ -248,14 +257,13 @@ class event_loop final : public scheduler, readiness_listener {
 
   /// Eight idle passes take far less than this, unless the thread loses its processor.
   static constexpr duration preemption = std::chrono::microseconds(200);
-  /// Longer than a round of a decode loop, with its computing.
-  static constexpr duration recurrence = std::chrono::milliseconds(8);
 
   bool pass(bool spinning, time_point& waiting_since) noexcept {
     const bool is_quick = presence_.begin_pass(now_);
     absence_ = presence_.length(now_);
     had_input_ = false;
     bool worked = absence_ > duration::zero() ? catch_up() : poll_input(spinning && is_quick);
+    after_foreign_wait_ = false;
     worked |= timers_.expire(now_);
     worked |= flush();
     presence_.present_until(worked ? never : now_);
@@ -273,7 +281,8 @@ class event_loop final : public scheduler, readiness_listener {
   /// While no task is ready it also spins a little, since a peer's prompt answer saves a whole
   /// pass.
   [[gnu::noinline]] bool catch_up() noexcept {
-    const duration counted = std::min<duration>(absence_, std::chrono::milliseconds(100));
+    const duration counted =
+        std::min<duration>(absence_, std::chrono::milliseconds(after_foreign_wait_ ? 4 : 100));
     const time_point deadline = now_ + (counted / 2);
     bool worked = false;
     for (duration spin_left = counted / 64; now_ < deadline && spin_left > duration::zero();) {
@@ -297,6 +306,7 @@ class event_loop final : public scheduler, readiness_listener {
     if (!run_ready() && !ran_posted) return false;
     refresh_now();
     presence_.on_tasks(began, now_);
+    ++waits_;
     if (waiting_since != never)
       spin_.on_wait_end(std::exchange(waiting_since, now_), began, had_input_);
     return true;
@@ -309,7 +319,7 @@ class event_loop final : public scheduler, readiness_listener {
       source& input = *active_.pop_front();
       active_.push_back(input);
       if (input.poll()) {
-        input.last_work_ = now_;
+        note_work(input);
         worked = had_input_ = true;
       } else if (input.linked() && now_ - input.last_work_ >= patience_with(input)) {
         worked |= !arm_and_deactivate(input);
@@ -318,12 +328,18 @@ class event_loop final : public scheduler, readiness_listener {
     return worked;
   }
 
-  /// How long a source is polled in vain before it is armed. An event from the kernel comes later
-  /// than a poll's answer, and on shared memory it costs the sender a system call. But each poll
-  /// delays the others, so only a few sources are kept for long.
+  void note_work(source& input) const noexcept {
+    input.last_work_ = now_;
+    input.last_wait_ = waits_;
+  }
+
+  /// How long a source is polled in vain before it is armed. One that served the last few waits is
+  /// kept through a decode loop's computing and spinning: the kernel's event would come later than
+  /// a poll's answer, and on shared memory it costs the sender a system call.
   duration patience_with(const source& input) const noexcept {
-    constexpr std::size_t few = 8;
-    return input.recurs_ && active_count_ <= few ? recurrence : spin_.base();
+    constexpr std::size_t few = 4;
+    const bool is_in_use = waits_ - input.last_wait_ <= few && active_count_ <= 2 * few;
+    return spin_.adapts() && is_in_use ? 2 * spin_policy::longest_spin : spin_.base();
   }
 
   bool arm_and_deactivate(source& input) noexcept {
@@ -381,6 +397,9 @@ class event_loop final : public scheduler, readiness_listener {
   descriptor wakeup_event_;
   interest wakeup_interest_;
   spin_policy spin_;
+  time_point awake_until_;
+  std::uint64_t waits_ = 0;  // How many passes have run tasks.
+  bool after_foreign_wait_ = false;
   bool had_input_ = false;  // Whether a source has had work in this pass.
   time_point now_ = clock::now();
   absence_meter presence_;

@@ -35,7 +35,7 @@ class plain_driver final : public loop_driver {
   time_point prepare_foreign_wait() override {
     loop_->require_own_process();
     const std::optional<time_point> until = loop_->prepare_wait();
-    loop_->leave();  // Nothing tells the foreign loop's sleep from its other work.
+    loop_->leave_for_foreign_wait();
     foreign_wait_.store(true, std::memory_order_relaxed);
     return until.value_or(loop_->now());
   }

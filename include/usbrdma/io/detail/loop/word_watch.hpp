@@ -32,12 +32,13 @@ class word_watch final : source, timer {
 
   std::uint64_t load() const noexcept { return word_.load(std::memory_order_acquire); }
 
-  /// Notified after each change.
+  /// Notified after each change, and at each look while the word is idle.
   signal& changed() noexcept { return changed_; }
 
  private:
   void start_spinning() noexcept {
     spin_until_ = loop_->now() + spin_time;
+    loop_->keep_awake(spin_until_);
     loop_->activate(*this);
   }
 
@@ -49,17 +50,23 @@ class word_watch final : source, timer {
     return true;
   }
 
-  // Claiming work is what keeps the loop from sleeping, also while a task waits for something else.
-  bool poll() noexcept override { return look() || loop_->now() < spin_until_; }
+  bool is_recent() const noexcept { return loop_->now() < spin_until_; }
+
+  bool poll() noexcept override {
+    if (is_recent()) loop_->activate(*this);
+    return look();
+  }
 
   bool arm() noexcept override {
-    if (poll()) return false;
+    if (look() || is_recent()) return false;
     loop_->timers().set(*this, loop_->now() + idle_period);
     return true;
   }
 
   void on_expiry() noexcept override {
-    if (!look()) loop_->timers().set(*this, loop_->now() + idle_period);
+    if (look()) return;
+    changed_.notify_all();
+    loop_->timers().set(*this, loop_->now() + idle_period);
   }
 
   event_loop* loop_;
