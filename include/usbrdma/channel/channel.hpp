@@ -139,7 +139,7 @@ class channel {
   /// that are in flight together land in any order.
   ///
   /// If it is cancelled, part may be in place. Should the peer not answer within 50 ms, bytes that
-  /// had left may still land, but only before anything that this side sends afterwards.
+  /// had been queued may still land, but only before anything that this side sends afterwards.
   template <detail::readable_buffer R, class T>
     requires detail::buffer_of<R, T> && (!std::is_const_v<T>)
   auto write(R&& data, remote<T> target, priority urgency = priority::normal) {

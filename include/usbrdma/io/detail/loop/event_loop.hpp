@@ -18,30 +18,12 @@
 #include <usbrdma/io/detail/loop/backend.hpp>
 #include <usbrdma/io/detail/loop/blocking_pool.hpp>
 #include <usbrdma/io/detail/loop/driver.hpp>
+#include <usbrdma/io/detail/loop/source_set.hpp>
 #include <usbrdma/io/detail/loop/spin_policy.hpp>
 #include <usbrdma/io/detail/loop/timer_heap.hpp>
 #include <usbrdma/memory/detail/registry.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
-
-/// Something that the loop polls directly while it has recently had work, which is quicker than
-/// waiting for an event from the kernel. `event_loop::activate` starts the polling.
-class source : public list_node<source> {
- public:
-  /// Does a bounded amount of work, and says whether there was any.
-  virtual bool poll() noexcept = 0;
-
-  /// Arranges to be activated by the next event. False if there is work already.
-  virtual bool arm() noexcept = 0;
-
- protected:
-  ~source() = default;
-
- private:
-  friend class event_loop;
-  time_point last_work_;
-  std::uint64_t last_wait_ = 0;  // The number of the wait in which that was.
-};
 
 /// Output that is gathered during a pass of the loop, and handed over before user code resumes.
 class flusher : public list_node<flusher> {
@@ -123,18 +105,8 @@ class event_loop final : public scheduler, readiness_listener {
   /// See `blocking_call`. The loop is not destroyed before the call's `run`.
   void offload(blocking_call& call) noexcept { blocking_pool_.submit(call, *this); }
 
-  void activate(source& input) noexcept {
-    note_work(input);
-    if (input.linked()) return;
-    active_.push_back(input);
-    ++active_count_;
-  }
-
-  void deactivate(source& input) noexcept {
-    if (!input.linked()) return;
-    active_.erase(input);
-    --active_count_;
-  }
+  void activate(source& input) noexcept { sources_.activate(input); }
+  void deactivate(source& input) noexcept { sources_.deactivate(input); }
 
   /// The loop spins until then, for input that cannot wake it.
   void keep_awake(time_point until) noexcept { awake_until_ = std::max(awake_until_, until); }
@@ -200,7 +172,7 @@ class event_loop final : public scheduler, readiness_listener {
       const time_point before = std::exchange(now_, clock::now());
       if (idle.passes > 1 && now_ - before > preemption) spin_.on_preemption(now_);
     }
-    if (pass(!active_.empty(), idle.waiting_since)) {
+    if (pass(!sources_.empty(), idle.waiting_since)) {
       idle.since = now_;
       idle.passes = 0;
       return true;
@@ -261,19 +233,19 @@ class event_loop final : public scheduler, readiness_listener {
   bool pass(bool spinning, time_point& waiting_since) noexcept {
     const bool is_quick = presence_.begin_pass(now_);
     absence_ = presence_.length(now_);
-    had_input_ = false;
+    const std::uint64_t inputs = sources_.inputs();
     bool worked = absence_ > duration::zero() ? catch_up() : poll_input(spinning && is_quick);
     after_foreign_wait_ = false;
     worked |= timers_.expire(now_);
     worked |= flush();
     presence_.present_until(worked ? never : now_);
-    worked |= run_tasks(waiting_since);
+    worked |= run_tasks(waiting_since, sources_.inputs() != inputs);
     return flush() || worked;
   }
 
   bool poll_input(bool spinning) noexcept {
     const bool worked = kernel_->poll(spinning);
-    return poll_sources() || worked;
+    return sources_.poll() || worked;
   }
 
   /// After an absence another may follow. So this empties and refills the kernel's buffers, as a
@@ -299,61 +271,22 @@ class event_loop final : public scheduler, readiness_listener {
     return worked;
   }
 
-  bool run_tasks(time_point& waiting_since) noexcept {
+  bool run_tasks(time_point& waiting_since, bool had_input) noexcept {
     if (presence_.times_tasks() && has_ready()) refresh_now();
     const time_point began = now_;
     const bool ran_posted = run_posted();
     if (!run_ready() && !ran_posted) return false;
     refresh_now();
     presence_.on_tasks(began, now_);
-    ++waits_;
+    sources_.begin_wait();
     if (waiting_since != never)
-      spin_.on_wait_end(std::exchange(waiting_since, now_), began, had_input_);
-    return true;
-  }
-
-  // A source may activate or deactivate any other, so the list is rotated rather than iterated.
-  bool poll_sources() noexcept {
-    bool worked = false;
-    for (std::size_t turns = active_count_; turns > 0 && !active_.empty(); --turns) {
-      source& input = *active_.pop_front();
-      active_.push_back(input);
-      if (input.poll()) {
-        note_work(input);
-        worked = had_input_ = true;
-      } else if (input.linked() && now_ - input.last_work_ >= patience_with(input)) {
-        worked |= !arm_and_deactivate(input);
-      }
-    }
-    return worked;
-  }
-
-  void note_work(source& input) const noexcept {
-    input.last_work_ = now_;
-    input.last_wait_ = waits_;
-  }
-
-  /// How long a source is polled in vain before it is armed. One that served the last few waits is
-  /// kept through a decode loop's computing and spinning: the kernel's event would come later than
-  /// a poll's answer, and on shared memory it costs the sender a system call.
-  duration patience_with(const source& input) const noexcept {
-    constexpr std::size_t few = 4;
-    const bool is_in_use = waits_ - input.last_wait_ <= few && active_count_ <= 2 * few;
-    return spin_.adapts() && is_in_use ? 2 * spin_policy::longest_spin : spin_.base();
-  }
-
-  bool arm_and_deactivate(source& input) noexcept {
-    if (!input.arm()) return false;
-    deactivate(input);
+      spin_.on_wait_end(std::exchange(waiting_since, now_), began, had_input);
     return true;
   }
 
   /// False if there is work already.
   bool arm_everything() noexcept {
-    while (source* input = active_.front()) {
-      if (!arm_and_deactivate(*input)) return false;
-    }
-    return !has_ready() && flushers_.empty() && begin_sleep();
+    return sources_.arm_all() && !has_ready() && flushers_.empty() && begin_sleep();
   }
 
   time_point wake_up_time() const noexcept {
@@ -398,16 +331,13 @@ class event_loop final : public scheduler, readiness_listener {
   interest wakeup_interest_;
   spin_policy spin_;
   time_point awake_until_;
-  std::uint64_t waits_ = 0;  // How many passes have run tasks.
   bool after_foreign_wait_ = false;
-  bool had_input_ = false;  // Whether a source has had work in this pass.
   time_point now_ = clock::now();
   absence_meter presence_;
   duration absence_{};
   loop_driver* driver_ = nullptr;  // It is also the lock, which owns it.
 
-  list<source, source> active_;
-  std::size_t active_count_ = 0;
+  source_set sources_{now_, spin_};
   list<flusher, flusher> flushers_;
   timer_heap timers_;
   std::size_t loop_refs_ = 0;
