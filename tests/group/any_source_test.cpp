@@ -79,3 +79,17 @@ ASYNC_TEST("a receive from any rank reports a lost rank once, and fails when non
   worlds = co_await test::join_all(ctx, alone);
   co_await test::fails(worlds[0].recv_any(in), ur::errc::no_lane, "no other rank");
 }
+
+ASYNC_TEST("another rank's waiting messages do not hide a lost rank") {
+  const std::vector<ur::join_options> options = test::rank_options(3);
+  std::vector<ur::group> worlds = co_await test::join_all(ctx, options);
+  for (int i = 0; i < 10; ++i) co_await worlds[1].peer(0).send_value(i);
+  co_await worlds[1].peer(0).flush();
+  worlds.pop_back();
+  co_await test::fails(worlds[0].peer(2).wait_closed(), ur::errc::peer_lost);
+  std::array<int, 1> in{};
+  co_await worlds[0].recv_any(in);
+  co_await test::fails(worlds[0].recv_any(in), ur::errc::peer_lost, "rank 2");
+  co_await worlds[0].recv_any(in);
+  CHECK(in[0] == 1);
+}

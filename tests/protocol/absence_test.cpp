@@ -96,5 +96,19 @@ TEST_CASE("a message that has no answer costs a ping only if there is a lane to 
   }
 }
 
+TEST_CASE("however late its checks come, a silent peer is redialled once before it is lost") {
+  using ur::detail::liveness;
+  for (duration period = 10ms; period <= 90ms; period += 1ms) {
+    ur::detail::time_point now{1h};
+    liveness peer(1s, 62ms, now);
+    int redials = 0;
+    for (auto verdict = liveness::verdict::alive; verdict != liveness::verdict::silent;) {
+      verdict = peer.check(now += period, true);
+      redials += verdict == liveness::verdict::redial ? 1 : 0;
+    }
+    CHECK(redials == 1);
+  }
+}
+
 }  // namespace
 }  // namespace sim
