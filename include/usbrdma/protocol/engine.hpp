@@ -22,6 +22,7 @@ class engine : immovable {
     duration peer_timeout;
     duration heartbeat;
     std::uint64_t first_grant;
+    std::uint64_t features = feature::all;  // Those that both ends have.
   };
 
   /// The host keeps `now` and `absence` current. `absence` is zero, except while the host catches
@@ -29,7 +30,7 @@ class engine : immovable {
   engine(engine_host& host, const time_point& now, const duration& absence, const settings& chosen)
       : host_(&host),
         dispatcher_(host, parts_, lifecycle_),
-        parts_(dispatcher_, now, absence, chosen.first_grant),
+        parts_(dispatcher_, now, absence, chosen.first_grant, chosen.features),
         lifecycle_(host, parts_, liveness(chosen.peer_timeout, chosen.heartbeat, now)),
         next_tick_(now + chosen.heartbeat) {}
 
@@ -39,6 +40,7 @@ class engine : immovable {
   errc failure() const noexcept { return lifecycle_.failure(); }
   const std::string& cause() const noexcept { return lifecycle_.cause(); }
   bool peer_has_left() const noexcept { return lifecycle_.peer_has_left(); }
+  bool has(std::uint64_t feature) const noexcept { return parts_.has(feature); }
   const session_set& sessions() const noexcept { return parts_.sessions; }
 
   /// Both sides reserve a session's id before either can attach it. False if the id is in use,

@@ -8,10 +8,14 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 
 /// The lower half of the engine, on which messages and one-sided operations are built.
 struct engine_core {
-  engine_core(session_events& events, const time_point& time, const duration& absence)
-      : now(time), sessions(events, time, absence) {}
+  engine_core(session_events& events, const time_point& time, const duration& absence,
+              std::uint64_t shared_features)
+      : now(time), features(shared_features), sessions(events, time, absence) {}
+
+  bool has(std::uint64_t feature) const noexcept { return (features & feature) != 0; }
 
   const time_point& now;
+  std::uint64_t features;
   request_table requests;
   session_set sessions;
   outgoing_stream stream{requests};

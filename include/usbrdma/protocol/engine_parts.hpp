@@ -11,8 +11,8 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 
 struct engine_parts : engine_core {
   engine_parts(session_events& events, const time_point& time, const duration& absence,
-               std::uint64_t first_grant)
-      : engine_core(events, time, absence), grants(*this, first_grant) {}
+               std::uint64_t first_grant, std::uint64_t shared_features)
+      : engine_core(events, time, absence, shared_features), grants(*this, first_grant) {}
 
   sender sends{*this};
   receiver receives{*this};

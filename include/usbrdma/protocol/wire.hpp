@@ -21,6 +21,12 @@ static_assert(std::endian::native == std::endian::little, "The wire format is li
 
 inline constexpr std::uint16_t wire_version = 1;
 
+/// What releases have added to this wire version, as the bits of the handshake. A channel uses
+/// those that both its ends have.
+namespace feature {
+inline constexpr std::uint64_t all = 0;
+}  // namespace feature
+
 namespace limits {
 
 /// The largest message that is sent before its receive is known to be there: 32 KiB, and a

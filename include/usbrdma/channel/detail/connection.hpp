@@ -29,14 +29,15 @@ std::shared_ptr<T> share_until(std::shared_ptr<T> object, Finish finish) {
 class connection final : public std::enable_shared_from_this<connection>, engine_host {
  public:
   connection(event_loop& loop, channel_settings chosen, const session_token& token,
-             const identity& peer, std::string_view address)
+             const identity& peer, std::uint64_t features, std::string_view address)
       : settings_(std::move(chosen)),
         token_(token),
         peer_id_(peer.id),
         peer_name_(concat(printable(peer.id), " (", address, ")")),
         stop_(loop.make_background_stop()),
         driver_(loop, *this,
-                {settings_.peer_timeout, heartbeat_period(peer), random_value<std::uint64_t>()}),
+                {settings_.peer_timeout, heartbeat_period(peer), random_value<std::uint64_t>(),
+                 features}),
         heartbeats_(driver_, changed_, heartbeat_period(peer),
                     std::max(settings_.peer_timeout, peer.peer_timeout)) {}
 

@@ -184,8 +184,9 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     survey_result found = co_await survey(!far.is_loopback());
     here.update(std::move(found));
     check_takes_channels();
-    const auto state = make_guarded<connection>(loop_->lock(), *loop_, settings_,
-                                                random_value<session_token>(), peer, far.text());
+    const auto state =
+        make_guarded<connection>(loop_->lock(), *loop_, settings_, random_value<session_token>(),
+                                 peer, handshaker.features(), far.text());
     channel opened = internal::make<channel>(state->make_owner());
     state->keep(owner_.lock());
 

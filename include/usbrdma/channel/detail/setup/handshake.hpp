@@ -89,12 +89,15 @@ class handshake {
 
   record_socket& records() noexcept { return records_; }
 
+  /// The bits of `feature` that both sides have. Known once the request has crossed.
+  std::uint64_t features() const noexcept { return features_; }
+
   /// The connecting side's half. Yields the reply.
   [[gnu::cold]] task<record_reader> send_request(std::string request) {
     const record_writer ours = introduction();
     co_await records_.send(ours);
     record_reader theirs = co_await records_.receive();
-    check_introduction(theirs);
+    read_introduction(theirs);
     transcript_.put(ours.data()).put(theirs.data());
     const record_writer signed_request = sign("request", request);
     co_await records_.send(signed_request);
@@ -105,7 +108,7 @@ class handshake {
   /// The accepting side's first half. Yields the request.
   [[gnu::cold]] task<record_reader> receive_request() {
     record_reader theirs = co_await records_.receive();
-    check_introduction(theirs);
+    read_introduction(theirs);
     const record_writer ours = introduction();
     co_await records_.send(ours);
     transcript_.put(theirs.data()).put(ours.data());
@@ -117,17 +120,16 @@ class handshake {
 
  private:
   static constexpr std::array<char, 8> magic{'u', 's', 'b', 'r', 'd', 'm', 'a', '\n'};
-  /// Bits for what a later version may add without a new wire version. Unknown ones are ignored.
-  static constexpr std::uint64_t features = 0;
 
   record_writer introduction() const {
     record_writer record;
-    record.put(magic).put(wire_version).put(features).put(static_cast<std::uint8_t>(key_ ? 1 : 0));
+    record.put(magic).put(wire_version).put(feature::all);
+    record.put(static_cast<std::uint8_t>(key_ ? 1 : 0));
     return record.put(random_value<std::array<std::uint64_t, 4>>());
   }
 
   // The accepting side sends these errors to its peer, so their texts must suit either end.
-  void check_introduction(record_reader& theirs) const {
+  void read_introduction(record_reader& theirs) {
     if (theirs.get<std::array<char, 8>>("magic") != magic)
       throw record_reader::bad("magic", "is not usbrdma's");
     const auto version = theirs.get<std::uint16_t>("version");
@@ -136,7 +138,7 @@ class handshake {
                   concat("wire version ", version, " cannot talk to version ", wire_version,
                          ". Upgrade usbrdma on the older side"));
     }
-    theirs.get<std::uint64_t>("features");
+    features_ = theirs.get<std::uint64_t>("features") & feature::all;
     if ((theirs.get<std::uint8_t>("key flag", 1) != 0) != (key_ != nullptr)) {
       throw error(errc::authentication_failed,
                   "only one side has a key. Give both the same key file");
@@ -166,6 +168,7 @@ class handshake {
   record_socket records_;
   std::shared_ptr<const authenticator> key_;
   record_writer transcript_;
+  std::uint64_t features_ = 0;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

@@ -58,8 +58,8 @@ inline std::vector<std::string> split_addresses(std::span<const std::string> lis
   std::vector<endpoint> offered =
       decode_endpoints(reply.get_text("endpoints", limits::eager_message));
 
-  const auto state =
-      make_guarded<connection>(loop.lock(), loop, std::move(settings), token, peer, far.text());
+  const auto state = make_guarded<connection>(loop.lock(), loop, std::move(settings), token, peer,
+                                              handshaker.features(), far.text());
   channel opened = internal::make<channel>(state->make_owner());
   const auto lanes = std::make_shared<lane_connector>(state, ports, far.is_loopback());
   const result<> settled = co_await attempt(lanes->start(std::move(given), std::move(offered)));
