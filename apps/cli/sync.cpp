@@ -67,7 +67,8 @@ void sync_path(const sync_arguments& given) {
   }
   if (given.json) print_sync_json(report, rank);
   // Every copy is on disk, whatever has become of the other ranks since.
-  static_cast<void>(ctx.run(ur::attempt(world.close())));
+  const ur::result<> closed = ctx.run(ur::attempt(world.close()));
+  if (!closed) std::fprintf(stderr, "usbrdma: %s\n", cli::printable(closed.error().what()).c_str());
 }
 
 }  // namespace

@@ -71,3 +71,85 @@ ASYNC_TEST("a large send to a rank that closes its split group does not wait for
   co_await ur::when_all(ur::with_timeout(peer.send(large), 20s), close_once_offered());
   co_await ur::with_timeout(peer.send(large), 20s);
 }
+
+namespace {
+
+constexpr int last_messages = 16;
+
+/// Rank 0 exposes memory and then computes until it is told to receive. Rank 1 sends it messages
+/// meanwhile, closes the group or a split copy, and reports how that went.
+test::rank_processes close_on_computing_rank(bool split, std::chrono::milliseconds timeout) {
+  std::vector<ur::join_options> options = test::rank_options(2, "tcp");
+  for (ur::join_options& each : options) each.channel.peer_timeout = 1s;
+  options[1].collective_timeout = timeout;
+  const auto life = [split](ur::context& ctx, ur::group& world,
+                            const test::rank_process& self) -> ur::task<> {
+    std::optional<ur::group> copy;
+    if (split) copy = co_await world.split(0);
+    ur::group& used = split ? *copy : world;
+    std::vector<std::uint32_t> data = test::pattern_of(1, 256);
+    if (world.rank() == 0) {
+      ur::region<int> exposed = ctx.allocate<int>(1);
+      const ur::grant<int> grant = world.peer(1).expose(exposed, ur::access::write);
+      co_await world.peer(1).send_value(0);
+      self.report("computing");
+      self.order();
+      for (int i = 0; i < last_messages; ++i) {
+        co_await used.peer(1).recv(data);
+        test::demand(data == test::pattern_of(1, 256), "the message is intact");
+      }
+      co_await world.close();
+      self.report("received");
+      co_return;
+    }
+    ur::set_log_sink([&self](ur::log_level, std::string_view line) {
+      if (line.starts_with("still waiting")) self.report(std::string(line));
+    });
+    co_await world.peer(0).recv_value<int>();
+    co_await ctx.sleep(200ms);
+    for (int i = 0; i < last_messages; ++i) co_await used.peer(0).send(data);
+    co_await used.close();
+    self.report("closed");
+  };
+  test::rank_processes ranks = test::start_ranks(options, life);
+  REQUIRE(ranks[0]->next_report() == "computing");
+  return ranks;
+}
+
+std::string report_after_warnings(const test::rank_process& rank) {
+  for (;;) {
+    std::string report = rank.next_report();
+    if (!report.starts_with("still waiting")) return report;
+  }
+}
+
+}  // namespace
+
+TEST_CASE("close waits for a rank that computes beyond the peer timeout, and names it meanwhile") {
+  const test::rank_processes ranks = close_on_computing_rank(false, 100s);
+  for (int warning = 0; warning < 2; ++warning)
+    REQUIRE(ranks[1]->next_report().starts_with("still waiting for rank 0 ("));
+  ranks[0]->give("receive");
+  CHECK(ranks[0]->next_report() == "received");
+  CHECK(report_after_warnings(*ranks[1]) == "closed");
+}
+
+TEST_CASE("close fails if a rank dies or stops before it has taken its messages") {
+  for (const auto& [split, signal] : {std::pair(true, SIGKILL), std::pair(false, SIGSTOP)}) {
+    const test::rank_processes ranks = close_on_computing_rank(split, 100s);
+    REQUIRE(ranks[1]->next_report().starts_with("still waiting"));
+    ranks[0]->signal(signal);
+    const std::string report = report_after_warnings(*ranks[1]);
+    INFO(report);
+    CHECK(test::contains(report, "failed: the last messages of the group may not have been"));
+    CHECK(test::contains(report, "the peer is lost"));
+  }
+}
+
+TEST_CASE("close fails after the collective timeout if a rank never takes its messages") {
+  const test::rank_processes ranks = close_on_computing_rank(false, 1500ms);
+  const std::string report = report_after_warnings(*ranks[1]);
+  INFO(report);
+  CHECK(test::contains(report, "failed: the last messages of the group may not have been"));
+  CHECK(test::contains(report, "rank 0 ("));
+}

@@ -1,6 +1,7 @@
 protocol = executable(
   'protocol',
   'absence_test.cpp',
+  'absent_peer_test.cpp',
   'bad_input_test.cpp',
   'ending_test.cpp',
   'urgency_test.cpp',

@@ -171,6 +171,10 @@ class group {
   /// Cancels the pending collectives, and delivers what has been sent. It does not wait for the
   /// other ranks to close, nor fail if they are gone.
   ///
+  /// It waits for a rank that computes and has yet to acknowledge a message. It throws
+  /// `errc::peer_lost` if that rank dies meanwhile or is cut off, and `errc::timed_out` after the
+  /// collective timeout. The group is closed all the same.
+  ///
   /// Closing the joined group closes the channels, which ends the groups that were split from it
   /// and all that is pending on any `peer`. Closing a split group leaves those operations pending,
   /// and drops the messages that they do not take. Either way, a later send or receive on a `peer`
@@ -206,7 +210,6 @@ class group {
   USBRDMA_DECL static task<> on_trigger(shared_state parent, task<group> make_own,
                                         detail::call request, trigger& words);
   USBRDMA_DECL static task<> close(shared_state state, bool joined);
-  USBRDMA_DECL static task<> end(channel& peer, bool joined);
 
   shared_state state_;
   std::shared_ptr<detail::split_context> split_context_;

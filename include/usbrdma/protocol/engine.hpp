@@ -43,6 +43,19 @@ class engine : immovable {
   bool has(std::uint64_t feature) const noexcept { return parts_.has(feature); }
   const session_set& sessions() const noexcept { return parts_.sessions; }
 
+  /// For how long the peer's loop has not run, as far as its heartbeats show.
+  duration peer_absence() const noexcept { return lifecycle_.peer().absence(); }
+  bool has_requests() noexcept { return !parts_.requests.all().empty(); }
+
+  /// A position in the stream that lies after every message sent so far.
+  std::uint64_t send_position() const noexcept { return parts_.stream.flush_segments(); }
+  bool is_acknowledged(std::uint64_t position) const noexcept {
+    return parts_.stream.acknowledged(position);
+  }
+
+  /// Makes a close wait for as long as the peer lives and has messages yet to acknowledge.
+  void extend_close_while_unflushed() noexcept { lifecycle_.extend_close_while_unflushed(); }
+
   /// Both sides reserve a session's id before either can attach it. False if the id is in use,
   /// there are too many sessions, or the channel has ended.
   bool reserve_session(std::uint32_t id) {

@@ -37,6 +37,9 @@ class lifecycle : immovable {
   }
 
   liveness& peer() noexcept { return liveness_; }
+  const liveness& peer() const noexcept { return liveness_; }
+
+  void extend_close_while_unflushed() noexcept { extends_close_ = true; }
 
   /// Whether a request waits for acknowledgements, or for the end.
   bool has_deferred() const noexcept { return !deferred_.empty(); }
@@ -131,6 +134,8 @@ class lifecycle : immovable {
         return end_for_peer(concat("no lane to it could carry data for ", liveness_.timeout(),
                                    ". Check the cables"));
     }
+    if (state_ == state::closing && extends_close_ && !is_flushed())
+      close_deadline_ = parts_->now + liveness_.timeout();
     if (parts_->now < close_deadline_) return;
     if (state_ == state::peer_closed) return end_for_peer("");
     end(errc::timed_out,
@@ -176,6 +181,10 @@ class lifecycle : immovable {
   static constexpr std::string_view exit_cause =
       "its process ended, or it dropped the channel without closing it";
 
+  bool is_flushed() const noexcept {
+    return parts_->stream.acknowledged(parts_->stream.flush_segments());
+  }
+
   /// Messages that had arrived whole can still be received when the channel is no longer open.
   bool has_message_for(const request& entry) noexcept {
     return entry.is_receive() && !closed_here_ && parts_->receives.skip_to_whole(entry);
@@ -189,7 +198,7 @@ class lifecycle : immovable {
   errc outcome_at_end(const request& entry, errc failure) const noexcept {
     if (entry.what == request_params::kind::revoke) return success;
     if (entry.cancelled) return errc::cancelled;
-    const bool flushed = parts_->stream.acknowledged(parts_->stream.flush_segments());
+    const bool flushed = is_flushed();
     if (entry.what == request_params::kind::flush && flushed && failure == errc::closed)
       return success;
     if (entry.what != request_params::kind::close) return failure;
@@ -206,6 +215,7 @@ class lifecycle : immovable {
   errc failure_ = success;
   std::string cause_;
   bool closed_here_ = false;
+  bool extends_close_ = false;
   list<request, request> deferred_;  // Flushes, and whatever waits for the channel's end.
   time_point close_deadline_ = never;
 };

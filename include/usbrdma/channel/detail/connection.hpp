@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include <usbrdma/channel/detail/absence_warning.hpp>
 #include <usbrdma/channel/detail/heartbeat_set.hpp>
 #include <usbrdma/channel/detail/lane_table.hpp>
 #include <usbrdma/channel/detail/setup/handshake.hpp>
@@ -26,7 +27,7 @@ std::shared_ptr<T> share_until(std::shared_ptr<T> object, Finish finish) {
 }
 
 /// Holds a channel's parts, and passes on to them what the engine reports.
-class connection final : public std::enable_shared_from_this<connection>, engine_host {
+class connection final : public std::enable_shared_from_this<connection>, ticked_engine_host {
  public:
   connection(event_loop& loop, channel_settings chosen, const session_token& token,
              const identity& peer, std::uint64_t features, std::string_view address)
@@ -100,6 +101,8 @@ class connection final : public std::enable_shared_from_this<connection>, engine
 
   void wake() noexcept override { driver_.request_pump(); }
 
+  void on_tick() noexcept override { absence_warning_.check(protocol(), peer_name_); }
+
   void on_session_up(const lane_session& which) noexcept override {
     lane_record* record = lanes_.find(which.id());
     if (record == nullptr) return;
@@ -170,6 +173,7 @@ class connection final : public std::enable_shared_from_this<connection>, engine
   lane_table lanes_;
   std::shared_ptr<void> kept_;
   std::optional<std::string> note_;
+  absence_warning absence_warning_{settings_.peer_timeout};
   engine_driver driver_;
   heartbeat_set heartbeats_;
 };

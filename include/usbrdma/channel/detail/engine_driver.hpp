@@ -9,10 +9,22 @@
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
+class ticked_engine_host : public engine_host {
+ public:
+  /// Called after each tick, and so at least once in a heartbeat period. It may call the engine.
+  virtual void on_tick() noexcept = 0;
+
+ protected:
+  ~ticked_engine_host() = default;
+};
+
 class engine_driver final : flusher, timer {
  public:
-  engine_driver(event_loop& loop, engine_host& host, const engine::settings& chosen)
-      : loop_(loop), last_tick_(loop.now()), engine_(host, loop.now(), loop.absence(), chosen) {}
+  engine_driver(event_loop& loop, ticked_engine_host& host, const engine::settings& chosen)
+      : loop_(loop),
+        host_(&host),
+        last_tick_(loop.now()),
+        engine_(host, loop.now(), loop.absence(), chosen) {}
 
   ~engine_driver() {
     loop_->cancel_flush(*this);
@@ -44,9 +56,11 @@ class engine_driver final : flusher, timer {
   void on_expiry() noexcept override {
     last_tick_.store(loop_->now(), std::memory_order_relaxed);
     engine_.tick();
+    host_->on_tick();
   }
 
   loop_ref loop_;
+  ticked_engine_host* host_;
   bool established_ = false;
   std::atomic<time_point> last_tick_;  // The heartbeat thread reads it.
   engine engine_;

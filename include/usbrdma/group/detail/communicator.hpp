@@ -110,6 +110,9 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
   bool left() const noexcept { return left_; }
   bool working() const noexcept { return !failure_ && !left_; }
 
+  /// The rank that the group's failure names, or `no_rank`.
+  int rank_at_fault() const noexcept { return rank_at_fault_; }
+
   /// Whether the work under `guard` is being stopped because of a failure on another rank.
   bool stops_guarded_work() const noexcept { return guarded_ != nullptr && failed_elsewhere_; }
 
@@ -181,6 +184,7 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
   [[gnu::cold]] void fail(const group_failure& failure) {
     if (!working()) return;
     failure_.emplace(failure.cause.code(), text_for_peer(failure.cause));
+    rank_at_fault_ = failure.rank;
     if (running_ != nullptr) running_->cancel();
     notify_neighbours({completed_, failure});
     close_on_all_channels(space_ + 1);
@@ -351,6 +355,7 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
   int error_peer_ = no_rank;
   std::error_code peer_error_;
   std::optional<error> failure_;
+  int rank_at_fault_ = no_rank;
   bool failed_elsewhere_ = false;  // Whether `failure_` came in a notice.
   std::string own_notice_;
   int notices_pending_ = 0;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include <usbrdma/group/detail/any_source.hpp>
+#include <usbrdma/group/detail/close.hpp>
 #include <usbrdma/group/detail/collectives/collectives.hpp>
 #include <usbrdma/group/detail/collectives/triggered.hpp>
 
@@ -137,25 +138,7 @@ task<> group::on_trigger(shared_state parent, task<group> make_own, detail::call
 }
 
 task<> group::close(shared_state state, bool joined) {
-  const detail::shared_channels owners = state->group().channels();
-  if (!joined) state->group().send_leave_message();
-  state->group().leave();
-  std::vector<task<>> endings;
-  for (const std::shared_ptr<channel>& peer : owners) {
-    if (peer) endings.push_back(end(*peer, joined));
-  }
-  co_await when_all(std::move(endings));
-}
-
-task<> group::end(channel& peer, bool joined) {
-  const detail::environment* env = co_await detail::this_environment{};
-  try {
-    if (joined) co_await peer.close();
-    if (!joined) co_await peer.flush();
-  } catch (const error& failure) {
-    if (env->stop->cancelled()) throw;
-    if (failure.code() == errc::timed_out) detail::log(log_level::warn, failure.what());
-  }
+  co_await detail::close_group(state->group(), joined, state->timeout());
 }
 
 context& detail::context_of(const group& ranks) noexcept { return *ranks.split_context_->owner; }

@@ -28,16 +28,28 @@ class liveness {
         heartbeat_(heartbeat),
         last_sign_(now),
         last_lane_(now),
+        last_packet_(now),
+        last_heartbeat_(now),
         last_check_(now) {}
 
   duration timeout() const noexcept { return timeout_; }
   duration heartbeat() const noexcept { return heartbeat_; }
 
-  void heard(time_point when) noexcept { last_sign_ = std::max(last_sign_, when); }
+  void heard(time_point when) noexcept {
+    last_sign_ = std::max(last_sign_, when);
+    last_packet_ = std::max(last_packet_, when);
+  }
 
   void heard_heartbeat(time_point when) noexcept {
-    heard(when);
+    last_sign_ = std::max(last_sign_, when);
     last_lane_ = std::max(last_lane_, when);
+    last_heartbeat_ = std::max(last_heartbeat_, when);
+  }
+
+  /// For how long the peer's loop had not run when its last heartbeat came. Zero if a packet has
+  /// come since.
+  duration absence() const noexcept {
+    return std::max(last_heartbeat_ - last_packet_, duration::zero());
   }
 
   /// The peer has exited. Its last packets may still be in flight, so `gone` comes a little later.
@@ -71,6 +83,8 @@ class liveness {
   duration heartbeat_;
   time_point last_sign_;
   time_point last_lane_;
+  time_point last_packet_;
+  time_point last_heartbeat_;
   time_point last_check_;
   time_point last_redial_;
   time_point gone_at_ = never;

@@ -50,7 +50,10 @@ class heap_state : immovable {
     const std::optional<error> cause = co_await communicator_of(ranks_).guard(
         with_scope(serve_and_run), &failure_to_report, std::chrono::seconds(1));
     if (cause) throw in_collective_ ? *cause : error(errc::peer_lost, cause->what());
-    co_await ranks_.close();
+    // Every rank has reached the last barrier, so the loss of one can no longer change a result.
+    const result<> closed = co_await attempt(ranks_.close());
+    if (closed.code() == errc::cancelled) closed.value();
+    if (!closed) log(log_level::info, "after the symmetric heap: ", closed.error().what());
   }
 
   task<heap_array> allocate(std::size_t count, std::size_t element_size, type_code type) {
