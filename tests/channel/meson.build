@@ -10,6 +10,7 @@ channel_tests = executable(
   'lists_test.cpp',
   'matching_test.cpp',
   'peer_test.cpp',
+  'replug_test.cpp',
   'reset_test.cpp',
   'shared_test.cpp',
   'slow_resolver_test.cpp',

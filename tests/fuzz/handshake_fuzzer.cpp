@@ -164,8 +164,10 @@ void relay_keyed_handshake(fuzz::input script) {
 
 /// Pairs endpoints with each other, as the connecting side does with its own and the peer's.
 void pair_endpoints(const std::string& said) {
-  const std::vector<endpoint> ends = decode_endpoints(said);
+  record_reader list(said);
+  const std::vector<endpoint> ends = decode_endpoints(list);
   port_pairing(ends, ends).find({});
+  pair_interfaces(ends, ends, {});
   if (ends.size() >= 2) tcp_transport::ways_for({ends[0], ends[1]});
 }
 

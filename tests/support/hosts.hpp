@@ -37,9 +37,12 @@ class hosts {
     return output;
   }
 
+  /// The name of a host's network namespace.
+  std::string name_of(int host) const { return name_ + "-" + std::to_string(host); }
+
   /// Moves the calling thread into a host.
   void enter(int host) const {
-    const std::string path = "/run/netns/" + name_ + "-" + std::to_string(host);
+    const std::string path = "/run/netns/" + name_of(host);
     const ur::detail::descriptor space(
         ur::detail::check(::open(path.c_str(), O_RDONLY | O_CLOEXEC), "open"));
     ur::detail::check(::setns(space.get(), CLONE_NEWNET), "setns");

@@ -7,19 +7,11 @@
 #include <optional>
 #include <vector>
 
-#include <usbrdma/core/detail/sort.hpp>
-#include <usbrdma/io/detail/net/interfaces.hpp>
+#include <usbrdma/io/detail/net/arrival.hpp>
 #include <usbrdma/lanes/tcp/lane.hpp>
-#include <usbrdma/lanes/transport.hpp>
+#include <usbrdma/lanes/tcp/pairing.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
-
-/// The interface and the addresses with which to try a TCP connection to the peer.
-struct tcp_way {
-  std::string interface;  // Empty to follow the routing table.
-  std::optional<socket_address> from;
-  socket_address to;
-};
 
 /// TCP endpoints are interfaces. A lane is the very connection on which its handshake ran.
 class tcp_transport final : public transport {
@@ -34,31 +26,9 @@ class tcp_transport final : public transport {
     return found;
   }
 
-  /// Interfaces that share a subnet are matched one to one. Link-local addresses, which are all
-  /// that a Thunderbolt cable has by default, share a subnet on every link, so they never make a
-  /// pairing likely.
-  [[gnu::cold]] std::vector<pairing> pair(std::span<const endpoint> local,
-                                          std::span<const endpoint> remote,
-                                          std::span<const pairing> /*wires*/) override {
-    std::vector<pairing> found;
-    const auto matched = [&found](const endpoint& end, endpoint pairing::* side) {
-      return std::any_of(found.begin(), found.end(),
-                         [&](const pairing& each) { return each.likely && each.*side == end; });
-    };
-    for (const bool link_local : {false, true}) {
-      for (const endpoint& here : local) {
-        for (const endpoint& there : remote) {
-          pairing ends{here, there};
-          const std::vector<tcp_way> ways = ways_for(ends);
-          if (ways.empty() || ways.front().to.is_link_local() != link_local) continue;
-          const bool both_free =
-              !matched(here, &pairing::local) && !matched(there, &pairing::remote);
-          ends.likely = both_free && !link_local;
-          if (both_free || !link_local) found.push_back(std::move(ends));
-        }
-      }
-    }
-    return found;
+  std::vector<pairing> pair(std::span<const endpoint> local, std::span<const endpoint> remote,
+                            std::span<const pairing> wires) override {
+    return pair_interfaces(local, remote, wires);
   }
 
   task<std::unique_ptr<lane>> dial(record_socket& control, const pairing& ends) override {
@@ -67,14 +37,6 @@ class tcp_transport final : public transport {
 
   task<std::unique_ptr<lane>> answer(record_socket& control, const pairing& /*ends*/) override {
     co_return std::make_unique<tcp_lane>(*loop_, control.socket()->release());
-  }
-
-  static endpoint endpoint_for(const network_interface& interface) {
-    record_writer details;
-    const std::size_t count = std::min<std::size_t>(interface.subnets.size(), max_addresses);
-    details.put(static_cast<std::uint8_t>(count));
-    for (std::size_t i = 0; i < count; ++i) details.put(interface.subnets[i]);
-    return {lane_kind::tcp, interface.name, 0, interface.name, details.data()};
   }
 
   /// An end of the lane to the `index`th address that the user dialled. The connecting side leaves
@@ -97,43 +59,48 @@ class tcp_transport final : public transport {
     std::erase(ends, endpoint());
   }
 
-  static network_interface interface_of(const endpoint& end) {
-    record_reader details(end.details);
-    network_interface interface{end.name, {}};
-    interface.subnets.resize(details.get<std::uint8_t>("count of addresses", max_addresses));
-    for (subnet& each : interface.subnets) each = details.get<subnet>("address");
-    return interface;
-  }
-
   /// The peer's addresses that are on the local interface's link, without ports, best first.
   [[gnu::cold]] static std::vector<tcp_way> ways_for(const pairing& ends) {
-    const network_interface here = interface_of(ends.local);
-    std::vector<tcp_way> ways;
-    for (const subnet& far : interface_of(ends.remote).subnets) {
-      // Every Docker host has the same bridge address, which would lead back to ourselves.
-      if (here.owns(far.host)) return {};
-      const auto near = std::find_if(here.subnets.begin(), here.subnets.end(),
-                                     [&](const subnet& own) { return own.contains(far.host); });
-      if (near == here.subnets.end() || near->address().is_v4() != far.address().is_v4()) continue;
-      const bool scoped = far.address().is_link_local() && !far.address().is_v4();
-      const std::uint32_t scope = scoped ? ::if_nametoindex(here.name.c_str()) : 0;
-      ways.push_back(
-          {here.name, socket_address(near->host, 0, scope), socket_address(far.host, 0, scope)});
+    std::vector<tcp_way> ways = ways_between(interface_of(ends.local), interface_of(ends.remote));
+    for (tcp_way& way : ways) {
+      if (way.to.is_v4() || !way.to.is_link_local()) continue;
+      const std::uint32_t scope = ::if_nametoindex(way.interface.c_str());
+      way.from = socket_address(way.from->host(), 0, scope);
+      way.to = socket_address(way.to.host(), 0, scope);
     }
-    // Link-local addresses come last, and IPv6 ones first among them, because only those are routed
-    // correctly when there are several cables.
-    const auto rank = [](const tcp_way& way) {
-      return way.to.is_link_local() ? 2 + int{way.to.is_v4()} : int{!way.to.is_v4()};
-    };
-    insertion_sort(ways, [&](const auto& a, const auto& b) { return rank(a) < rank(b); });
-    if (ways.size() > max_ways) ways.resize(max_ways);
     return ways;
   }
 
- private:
-  static constexpr std::uint8_t max_addresses = 16;
-  static constexpr std::size_t max_ways = 3;
+  /// Finds which of this side's `ends` an accepted connection has reached, and keeps the connection
+  /// to it, so that the rest of the handshake shows that this cable works.
+  ///
+  /// The address decides, since the peer's `name` for the end may be from before a replug. The name
+  /// only tells apart interfaces that have the same address.
+  [[gnu::cold]] static endpoint take_end(int socket, std::span<const endpoint> ends,
+                                         const std::string& name) {
+    const socket_address dialled = local_address_of(socket);
+    const std::string bound = bound_interface(socket);
+    const std::string arrival = bound.empty() ? arrival_interface(socket) : bound;
+    const endpoint* owner = nullptr;
+    bool came_by_an_end = false;
+    for (const endpoint& end : ends) {
+      if (end.kind != lane_kind::tcp) continue;
+      came_by_an_end |= end.name == arrival;
+      const bool is_better = owner == nullptr || end.name == name;
+      if (is_better && interface_of(end).owns(dialled.host())) owner = &end;
+    }
+    if (owner == nullptr)
+      throw error(errc::no_lane, concat("it offers no interface with ", dialled.host_text()));
+    if (owner->name != arrival && (came_by_an_end || !bound.empty())) {
+      throw error(errc::no_lane, concat("the connection to ", dialled.host_text(), " on ",
+                                        owner->name, " came in by ", arrival));
+    }
+    // Binding a socket for a second time needs a privilege.
+    if (bound.empty()) bind_to_interface(socket, owner->name);
+    return *owner;
+  }
 
+ private:
   event_loop* loop_;
 };
 

@@ -35,11 +35,6 @@ struct gid_entry {
   std::uint8_t prefix = 64;
 };
 
-inline std::string interface_name(unsigned index) {
-  std::array<char, IF_NAMESIZE> name{};
-  return index != 0 && ::if_indextoname(index, name.data()) != nullptr ? name.data() : "";
-}
-
 /// Fills in `owned` and `prefix`. An address that is not found is given the usual prefix.
 inline void find_subnet(gid_entry& row, const std::vector<network_interface>& interfaces) {
   if (row.kind == gid_kind::ipv4) row.prefix = 96 + 24;

@@ -81,6 +81,13 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     std::size_t* count_;
   };
 
+  /// A channel that lanes can join, and the endpoints that its peer has been told of.
+  struct joinable {
+    std::shared_ptr<connection> state;
+    local_endpoints here;
+    bool with_interfaces;
+  };
+
   static bool any_wildcard(const std::vector<socket_address>& addresses) {
     return std::ranges::any_of(addresses, &socket_address::is_wildcard);
   }
@@ -190,12 +197,13 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     channel opened = internal::make<channel>(state->make_owner());
     state->keep(owner_.lock());
 
-    state->spawn(watch_channel(shared_from_this(), state, !far.is_loopback(), here));
+    const auto entry = std::make_shared<joinable>(joinable{state, here, !far.is_loopback()});
+    state->spawn(watch_channel(shared_from_this(), entry));
     record_writer reply;
     identity{settings_.id, settings_.peer_timeout}.write(reply);
     const peer_ports ports{local_address_of(socket->get("accept")).port(),
                            spare_.addresses().front().port()};
-    reply.put(state->token()).put(ports).put(encode_endpoints(here.all()));
+    reply.put(state->token()).put(ports).put(here.encode());
     co_await handshaker.reply(reply);
 
     co_await handshaker.records().receive();
@@ -217,24 +225,26 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     arrived_.notify_all();
   }
 
+  /// Surveys this side's endpoints again, and tells the peer if they have changed.
+  [[gnu::cold]] task<> refresh(joinable& entry) {
+    survey_result found = co_await survey(entry.with_interfaces);
+    if (!entry.here.update(std::move(found)) || entry.state->has_ended()) co_return;
+    const std::string note = entry.here.encode();
+    entry.state->protocol().send_note(std::as_bytes(std::span(note)));
+  }
+
   /// Keeps a channel in `channels_`, so that lanes can join it, and tells its peer of new
   /// endpoints.
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the frame keeps `self` alive.
   [[gnu::cold]] task<> watch_channel(std::shared_ptr<channel_acceptor> /*self*/,
-                                     std::shared_ptr<connection> state, bool with_interfaces,
-                                     local_endpoints here) {
-    channels_[state->token().channel] = state;
+                                     std::shared_ptr<joinable> entry) {
+    const std::shared_ptr<connection>& state = entry->state;
+    channels_[state->token().channel] = entry;
     for (;;) {
       try {
         co_await sleep(device_monitor::period);
-        if (here.needs_survey()) {
-          survey_result found = co_await survey(with_interfaces);
-          if (here.update(std::move(found)) && !state->has_ended()) {
-            const std::string note = encode_endpoints(here.all());
-            state->protocol().send_note(std::as_bytes(std::span(note)));
-          }
-        }
-        here.warn_of_faults(*state, cable_settling_time);
+        if (entry->here.needs_survey()) co_await refresh(*entry);
+        entry->here.warn_of_faults(*state, cable_settling_time);
       } catch (const std::system_error& failure) {
         if (failure.code() == errc::cancelled) break;
         log(log_level::info, "cannot look for new lanes to ", state->peer_name(), ": ",
@@ -244,19 +254,18 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     channels_.erase(state->token().channel);
   }
 
-  /// This side's end of a lane that the peer asks for. A TCP socket is bound to that interface, so
-  /// that the rest of the handshake shows that this cable works.
-  [[gnu::cold]] task<endpoint> find_end(endpoint named, shared_socket socket) {
+  /// This side's end of a lane that the peer asks for.
+  [[gnu::cold]] task<endpoint> find_end(joinable& entry, endpoint named, shared_socket socket) {
     if (named.kind == control_kind && named.name.empty()) {
       auto find = [own = local_address_of(socket->get("accept"))] { return interface_with(own); };
       const std::string interface = co_await offload(std::move(find), "listing interfaces");
       co_return control_transport::dialled_endpoint(interface, named.index);
     }
-    const survey_result here = co_await survey(named.kind == control_kind);
-    for (const endpoint& end : here.endpoints) {
-      if (!same_place(end, named)) continue;
-      if (end.kind == control_kind) bind_to_interface(socket->get("accept"), end.name);
-      co_return end;
+    co_await refresh(entry);
+    if (named.kind == control_kind)
+      co_return control_transport::take_end(socket->get("accept"), entry.here.all(), named.name);
+    for (const endpoint& end : entry.here.all()) {
+      if (same_place(end, named)) co_return end;
     }
     throw error(errc::no_lane, concat("it has no ", lane_name(named), " now"));
   }
@@ -266,14 +275,15 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     if (joining_ > max_joining) throw error(errc::limit_exceeded, "too many lanes are opening");
     const auto token = request.get<session_token>("ticket");
     const auto found = channels_.find(token.channel);
-    if (found == channels_.end() || !found->second->token().has_same_secret(token))
+    if (found == channels_.end() || !found->second->state->token().has_same_secret(token))
       throw error(errc::peer_lost, "it has no such channel");
-    const std::shared_ptr<connection> state = found->second;
+    const std::shared_ptr<joinable> entry = found->second;
+    const std::shared_ptr<connection>& state = entry->state;
     const shared_socket& socket = handshaker.records().socket();
     pairing ends;
     ends.remote = read_endpoint(request);
     endpoint named = read_endpoint(request);
-    ends.local = co_await find_end(std::move(named), socket);
+    ends.local = co_await find_end(*entry, std::move(named), socket);
     if (ends.remote.kind != ends.local.kind)
       throw record_reader::bad("lane kind", "differs between the two ends");
     record_writer reply;
@@ -288,6 +298,9 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     const bool may_carry = request.get<std::uint8_t>("data flag", 1) != 0 &&
                            settings_.lanes.allows(ends.local.kind, ends.local.name);
     reply.put(static_cast<std::uint8_t>(may_carry)).put(ends.local.name);
+    // A note would need a lane to arrive by. The first release sends no revision.
+    if (!request.at_end() && request.get<std::uint32_t>("revision") != entry->here.revision())
+      reply.put(entry->here.encode());
     // The peer dials only a lane that it has given up. The new one needs the old one's end, if
     // that is exclusive.
     const lane_record* earlier = state->lanes().find(ends);
@@ -311,7 +324,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   pending_handshakes pending_;
   std::size_t opening_ = 0;
   std::size_t joining_ = 0;
-  std::map<std::uint64_t, std::shared_ptr<connection>> channels_;
+  std::map<std::uint64_t, std::shared_ptr<joinable>> channels_;
   std::list<channel> backlog_;
   signal arrived_;
   bool closed_ = false;

@@ -74,8 +74,7 @@ inline constexpr std::uint16_t max_endpoints = 128;
 }
 
 /// Leaves out the kinds that a later version has and this one lacks.
-[[gnu::cold]] inline std::vector<endpoint> decode_endpoints(std::string encoded) {
-  record_reader list(std::move(encoded));
+[[gnu::cold]] inline std::vector<endpoint> decode_endpoints(record_reader& list) {
   std::vector<endpoint> ends(list.get<std::uint16_t>("count of endpoints", max_endpoints));
   for (endpoint& end : ends) end = read_endpoint(list);
   std::erase_if(ends, [](const endpoint& end) { return end.kind > last_lane_kind; });

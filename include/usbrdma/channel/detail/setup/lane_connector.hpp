@@ -19,14 +19,14 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
   /// Over the loopback no interface is looked at.
   lane_connector(std::shared_ptr<connection> channel, peer_ports ports, bool over_loopback)
       : channel_(std::move(channel)),
-        opener_(*channel_, ports),
+        opener_(*channel_, ports, remote_),
         routes_(*channel_),
         over_loopback_(over_loopback),
         local_(channel_->loop()) {}
 
   /// `given` are the addresses that the user dialled, each with the interface that leads there. It
   /// waits until the first lanes are up, and throws if none may carry data.
-  task<> start(std::vector<tcp_way> given, std::vector<endpoint> offered) {
+  task<> start(std::vector<tcp_way> given, remote_endpoints offered) {
     survey_result found = co_await survey();
     local_.update(std::move(found));
     remote_ = std::move(offered);
@@ -67,7 +67,8 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
       added.ways = {{{}, {}, way.to}};
       added.was_given = true;
     }
-    routes_.update(local_.all(), remote_);
+    remote_.take_change();
+    routes_.update(local_.all(), remote_.all());
     for (route& each : routes_.all()) channel_->spawn(maintain(shared_from_this(), each));
     channel_->spawn(watch_endpoints(shared_from_this()));
   }
@@ -82,19 +83,19 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
 
   [[gnu::cold]] task<> open(route& way) {
     // A replugged interface has a new index, which is part of a link-local address.
-    if (!way.was_given && !way.ways.empty()) way.ways = control_transport::ways_for(way.ends);
+    if (way.is_found_interface()) way.ways = control_transport::ways_for(way.ends);
     if (!routes_.is_open(way)) {
       std::vector<tcp_way> ways = way.ways.empty() ? routes_.any_ways() : way.ways;
       co_await opener_.open_lane(way, std::move(ways));
     }
-    if (lacks_heartbeat(way)) co_await opener_.open_heartbeat(way);
+    if (routes_.is_open(way) && lacks_heartbeat(way)) co_await opener_.open_heartbeat(way);
     while (routes_.is_open(way) && !routes_.lane_on(way)->proven) {
       co_await channel_->changed().wait();
     }
   }
 
   duration longest_pause(const route& way) const noexcept {
-    if (routes_.has_been_up(way) || way.was_given)
+    if (routes_.has_been_up(way) || way.was_given || is_cut_off_)
       return std::chrono::milliseconds(way.ways.empty() ? 1000 : 400);
     return std::chrono::seconds(way.ends.likely && !way.ways.empty() ? 1 : 30);
   }
@@ -126,9 +127,8 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
     if (!way.ends.likely) co_await sleep(head_start);
     duration pause{};
     time_point opened = clock::now();
-    // A route that has worked is never forgotten: the peer's note that it is back might have no
-    // other route to arrive by.
-    while (way.offered || routes_.has_been_up(way) || routes_.is_open(way)) {
+    std::uint64_t changes_seen = changes_;
+    while (routes_.is_kept(way)) {
       if (routes_.is_open(way) ? !lacks_heartbeat(way) : !routes_.is_wanted(way)) {
         if (!routes_.waits_for_others(way)) mark_tried(way);
         co_await channel_->changed().wait();
@@ -136,12 +136,14 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
         continue;
       }
       if (pause > duration::zero()) co_await wait_for(rerouted_, pause);
+      // A new address takes a moment to become usable, so the back-off starts again.
+      if (std::exchange(changes_seen, changes_) != changes_) pause = {};
       // Wait here, not by restarting the loop. That would repeat the pause, and a conflicting route
       // with the same pause would always go first.
       while (!way.was_given && !routes_.is_open(way) && routes_.waits_for_others(way)) {
         co_await channel_->changed().wait();
       }
-      if (!routes_.is_open(way) && !routes_.is_wanted(way)) continue;
+      if (!routes_.is_open(way) && !(routes_.is_kept(way) && routes_.is_wanted(way))) continue;
       const unsigned variant = way.variant % way.ends.variants;
       pause = std::clamp(2 * pause, shortest_pause, longest_pause(way));
       way.opening = true;
@@ -150,27 +152,34 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
       if (outcome.code() == errc::cancelled) outcome.value();
       opened = outcome ? clock::now() : never;
       note_attempt(way, variant, outcome);
+      if (remote_.take_change()) reroute(true);
+      if (outcome) routes_.close_replaced_lanes();
     }
     routes_.all().remove_if([&](const route& each) { return &each == &way; });
     channel_->changed().notify_all();
   }
 
-  /// Call it when either side's endpoints, or what is known of the wires, may have changed.
-  void reroute() {
-    for (route* each : routes_.update(local_.all(), remote_)) {
+  /// Call it when either side's endpoints, or only what is known of the wires, may have changed.
+  [[gnu::cold]] void reroute(bool endpoints_changed) {
+    is_cut_off_ = !channel_->lanes().any_carries();
+    const std::vector<endpoint> remote =
+        is_cut_off_ ? remote_.with_former(channel_->lanes().all()) : remote_.all();
+    for (route* each : routes_.update(local_.all(), remote)) {
       channel_->spawn(maintain(shared_from_this(), *each));
     }
     channel_->changed().notify_all();
+    if (!endpoints_changed) return;
+    ++changes_;
+    rerouted_.notify_all();
   }
 
   /// `changed` says whether this side's endpoints have.
   void apply_changes(bool changed) {
-    if (std::optional<std::string> note = channel_->take_note()) {
-      remote_ = decode_endpoints(std::move(*note));
-      changed = true;
-    }
-    if (std::exchange(wires_changed_, false) || changed) reroute();
-    if (changed) rerouted_.notify_all();
+    if (std::optional<std::string> note = channel_->take_note()) remote_.take(std::move(*note));
+    changed |= remote_.take_change();
+    changed |= is_cut_off_ == channel_->lanes().any_carries();
+    if (std::exchange(wires_changed_, false) || changed) reroute(changed);
+    routes_.close_replaced_lanes();
     routes_.close_crossed_lanes();
     warn_of_cables(cable_settling_time);
   }
@@ -213,7 +222,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
       return names.empty() ? "only the address that was dialled" : names;
     };
     std::string text = concat("no lane may carry data. This side has ", list_of(local_.all()),
-                              "; the peer offers ", list_of(remote_));
+                              "; the peer offers ", list_of(remote_.all()));
     const auto remark = [&text](const std::string& words) {
       if (!words.empty()) text += concat("; ", words);
     };
@@ -268,11 +277,13 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
   }
 
   std::shared_ptr<connection> channel_;
+  remote_endpoints remote_;
   route_opener opener_;
   route_table routes_;
   bool over_loopback_;
   local_endpoints local_;
-  std::vector<endpoint> remote_;
+  bool is_cut_off_ = false;  // Whether no lane could carry data at the last `reroute`.
+  std::uint64_t changes_ = 0;
   bool wires_changed_ = false;
   signal rerouted_;
 };

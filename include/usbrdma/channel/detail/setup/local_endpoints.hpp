@@ -36,6 +36,14 @@ class local_endpoints {
   const std::vector<endpoint>& all() const noexcept { return latest_.endpoints; }
   const std::vector<port_fault>& faults() const noexcept { return latest_.faults; }
 
+  /// Counts the changes of the endpoints, so that the peer can tell which list is the newer.
+  std::uint32_t revision() const noexcept { return revision_; }
+
+  /// What `remote_endpoints::take` reads.
+  std::string encode() const {
+    return encode_endpoints(all()) + record_writer().put(revision_).data();
+  }
+
   /// True once for each change of the devices or interfaces. The caller then surveys again.
   bool needs_survey() {
     const std::uint64_t now = monitor_->generation();
@@ -47,6 +55,7 @@ class local_endpoints {
     if (found.faults != latest_.faults) faults_since_ = clock::now();
     const bool changed = found.endpoints != latest_.endpoints;
     latest_ = std::move(found);
+    if (changed) ++revision_;
     return changed;
   }
 
@@ -67,6 +76,7 @@ class local_endpoints {
   device_monitor* monitor_;
   std::uint64_t generation_;
   survey_result latest_;
+  std::uint32_t revision_ = 0;
   time_point faults_since_ = never;  // `never` once they have been warned of.
 };
 

@@ -55,8 +55,8 @@ inline std::vector<std::string> split_addresses(std::span<const std::string> lis
   const identity peer = identity::read(reply);
   const auto token = reply.get<session_token>("ticket");
   const auto ports = reply.get<peer_ports>("ports");
-  std::vector<endpoint> offered =
-      decode_endpoints(reply.get_text("endpoints", limits::eager_message));
+  remote_endpoints offered;
+  offered.take(reply.get_text("endpoints", limits::eager_message));
 
   const auto state = make_guarded<connection>(loop.lock(), loop, std::move(settings), token, peer,
                                               handshaker.features(), far.text());

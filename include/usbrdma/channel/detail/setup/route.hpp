@@ -2,11 +2,13 @@
 
 // A route to the peer, and the opening of a lane or a heartbeat connection on it.
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include <usbrdma/channel/detail/connection.hpp>
+#include <usbrdma/channel/detail/setup/remote_endpoints.hpp>
 #include <usbrdma/core/result.hpp>
 #include <usbrdma/io/timeout.hpp>
 
@@ -24,10 +26,22 @@ struct route {
   bool is_failing() const noexcept { return failing_since != never; }
   bool is_exclusive() const noexcept { return traits_of(ends.local.kind).exclusive_ends; }
 
+  bool is_found_interface() const noexcept { return !was_given && !ways.empty(); }
+
+  /// Whether both lead to one address of the peer.
+  bool shares_address_with(const route& other) const noexcept {
+    return std::ranges::any_of(ways, [&](const tcp_way& own) {
+      return std::ranges::any_of(
+          other.ways, [&](const tcp_way& each) { return each.to.host() == own.to.host(); });
+    });
+  }
+
   pairing ends;
   /// For TCP. A way with a port is an address that the user gave.
   std::vector<tcp_way> ways;
   bool was_given = false;
+  /// For a given address: whether a lane between two interfaces has ever taken its place.
+  bool was_replaced = false;
   bool offered = true;  // Whether both sides' latest endpoints include it.
   bool tried = false;
   bool opening = false;
@@ -47,7 +61,9 @@ struct route {
 /// Opens the further connections of a channel, for lanes and for heartbeats.
 class route_opener {
  public:
-  route_opener(connection& channel, peer_ports ports) : channel_(&channel), ports_(ports) {}
+  /// `remote` is updated when the peer answers with a newer list.
+  route_opener(connection& channel, peer_ports ports, remote_endpoints& remote)
+      : channel_(&channel), ports_(ports), remote_(&remote) {}
 
   /// `ways` lead to the peer: the route's own if it is TCP, and otherwise any.
   [[gnu::cold]] task<> open_lane(route& path, std::vector<tcp_way> ways) {
@@ -57,10 +73,17 @@ class route_opener {
     const session_reservation reserved(*channel_, session_id);
     const bool allowed = channel_->settings().lanes.allows(ends.local.kind, ends.local.name);
     record_writer request = request_for(purpose::lane, ends);
-    request.put(session_id).put(static_cast<std::uint8_t>(allowed));
+    request.put(session_id).put(static_cast<std::uint8_t>(allowed)).put(remote_->revision());
     joined accepted = co_await join(path, std::move(ways), request.data());
     const bool may_carry = accepted.reply.get<std::uint8_t>("data flag", 1) != 0;
     const std::string far_name = printable(accepted.reply.get_text("endpoint name"));
+    if (!accepted.reply.at_end())
+      remote_->take(accepted.reply.get_text("endpoints", limits::eager_message));
+    // The address may have come back on another interface. The lane is then that of another route.
+    if (path.is_found_interface()) {
+      ends.remote.name = far_name;
+      ends.remote.index = 0;
+    }
 
     transport& kind = transport_for(channel_->loop(), ends.local.kind);
     result<std::unique_ptr<lane>> opened =
@@ -139,6 +162,7 @@ class route_opener {
 
   connection* channel_;
   peer_ports ports_;
+  remote_endpoints* remote_;
   std::uint32_t last_session_id_ = 0;
 };
 

@@ -31,17 +31,19 @@ class route_table {
     return lane != nullptr && lane->has_been_up;
   }
 
+  /// Whether a route is still of use. One that has worked stays when it is no longer offered, since
+  /// the peer's note that it is back might have no other route to arrive by.
+  bool is_kept(const route& way) const noexcept {
+    const auto takes_over = [&](const route& other) {
+      return other.offered && other.is_found_interface() && other.shares_address_with(way);
+    };
+    return way.offered || is_open(way) ||
+           (has_been_up(way) && std::ranges::none_of(routes_, takes_over));
+  }
+
   /// Whether to dial a route that has no lane.
   bool is_wanted(const route& way) const noexcept {
-    // An address that the user gave needs no lane of its own if it is at the end of a cable.
-    const auto replaces_it = [&](const route& other) {
-      const auto same_host = [&](const tcp_way& each) {
-        return each.to.host() == way.ways.front().to.host();
-      };
-      return !other.was_given && std::ranges::any_of(other.ways, same_host) &&
-             (!other.tried || has_been_up(other));
-    };
-    if (way.was_given) return std::ranges::none_of(routes_, replaces_it);
+    if (way.was_given) return needs_own_lane(way);
     if (way.is_exclusive()) {
       return !any_conflicting(way, [this](const route& other) { return is_open(other); }) &&
              !waits_for_others(way);
@@ -89,7 +91,11 @@ class route_table {
       if (here.empty()) return std::vector<pairing>();
       return transport_for(channel_->loop(), kind).pair(here, of_kind(remote, kind), wires);
     };
-    const std::vector<pairing> interfaces = pair_kind(control_kind, {});
+    std::vector<pairing> open;
+    for (const lane_record& lane : channel_->lanes().all()) {
+      if (lane.proven) open.push_back(lane.ends);
+    }
+    const std::vector<pairing> interfaces = without_idle_guesses(pair_kind(control_kind, open));
     const std::vector<pairing> wires = joined_wires(interfaces);
     std::vector<route*> fresh;
     for (route& each : routes_) {
@@ -128,8 +134,64 @@ class route_table {
     }
   }
 
+  /// Ends the lanes to addresses that a lane between two current interfaces now reaches: those from
+  /// before an interface was renamed, and those to a given address.
+  [[gnu::cold]] void close_replaced_lanes() noexcept {
+    for (route& way : routes_) {
+      if (way.offered && !way.was_given) continue;
+      const auto replaces_it = [&](const route& other) {
+        return other.offered && other.is_found_interface() && other.shares_address_with(way) &&
+               is_open(other) && lane_on(other)->proven;
+      };
+      if (std::ranges::none_of(routes_, replaces_it)) continue;
+      way.was_replaced = true;
+      if (!is_open(way)) continue;
+      channel_->protocol().fail_session(lane_on(way)->session_id, "another lane has replaced it");
+    }
+  }
+
  private:
   static constexpr std::size_t max_routes = 192;
+
+  /// An address that the user gave needs no lane of its own if it is at the end of a cable. But
+  /// when no lane is left, it is tried wherever the routing table now leads.
+  bool needs_own_lane(const route& given) const noexcept {
+    const auto any_to_it = [&](auto holds) {
+      return std::ranges::any_of(routes_, [&](const route& other) {
+        return !other.was_given && other.shares_address_with(given) && holds(other);
+      });
+    };
+    if (any_to_it([this](const route& other) { return !other.tried || is_open(other); }))
+      return false;
+    if (!given.was_replaced) return true;
+    if (channel_->lanes().any_carries()) return false;
+    const std::optional<socket_address> source = source_toward(given.ways.front().to);
+    return source && !any_to_it([&](const route& other) {
+             return has_been_up(other) &&
+                    std::ranges::count(other.ways, source, &tcp_way::from) != 0;
+           });
+  }
+
+  /// Leaves out the link-local pairings of interfaces that a subnet has paired, unless that pairing
+  /// fails, as it does when two cables have changed places at one end.
+  [[gnu::cold]] std::vector<pairing> without_idle_guesses(std::vector<pairing> interfaces) {
+    const auto is_guess = [](const pairing& ends) {
+      return are_link_local(ways_between(interface_of(ends.local), interface_of(ends.remote)));
+    };
+    std::vector<pairing> sound;
+    for (const pairing& ends : interfaces) {
+      if (!ends.likely || is_guess(ends)) continue;
+      const route* way = find(ends);
+      if (way == nullptr || is_open(*way) || !way->is_failing()) sound.push_back(ends);
+    }
+    std::erase_if(interfaces, [&](const pairing& ends) {
+      const auto takes_an_end = [&](const pairing& other) {
+        return same_place(other.local, ends.local) || same_place(other.remote, ends.remote);
+      };
+      return !ends.likely && std::ranges::any_of(sound, takes_an_end) && is_guess(ends);
+    });
+    return interfaces;
+  }
 
   static bool is_expected(const route& way) noexcept { return way.offered && way.ends.likely; }
 

@@ -6,8 +6,10 @@
 #include <net/if.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,6 +36,14 @@ struct network_interface {
   bool owns(const socket_address::octets& host) const {
     return std::any_of(subnets.begin(), subnets.end(),
                        [&](const subnet& own) { return own.host == host; });
+  }
+
+  /// Its own address on the subnet of `far`, if it has one.
+  std::optional<socket_address> address_toward(const socket_address& far) const {
+    for (const subnet& own : subnets) {
+      if (own.contains(far.host()) && own.address().is_v4() == far.is_v4()) return own.address();
+    }
+    return std::nullopt;
   }
 
   std::string name;
@@ -74,6 +84,12 @@ inline std::string interface_with(const socket_address& address) {
     if (each.owns(address.host())) return each.name;
   }
   return "ip";
+}
+
+/// The name of the interface with `index`, or nothing if there is none.
+inline std::string interface_name(unsigned index) {
+  std::array<char, IF_NAMESIZE> name{};
+  return index != 0 && ::if_indextoname(index, name.data()) != nullptr ? name.data() : "";
 }
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

@@ -1,0 +1,115 @@
+#pragma once
+
+// Describes network interfaces as endpoints, and pairs this side's with the peer's.
+
+#include <algorithm>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include <usbrdma/core/detail/sort.hpp>
+#include <usbrdma/io/detail/net/interfaces.hpp>
+#include <usbrdma/lanes/transport.hpp>
+
+namespace usbrdma::inline USBRDMA_ABI::detail {
+
+/// The interface and the addresses with which to try a TCP connection to the peer.
+struct tcp_way {
+  std::string interface;  // Empty to follow the routing table.
+  std::optional<socket_address> from;
+  socket_address to;
+};
+
+inline constexpr std::uint8_t max_offered_addresses = 16;
+
+[[gnu::cold]] inline endpoint endpoint_for(const network_interface& interface) {
+  record_writer details;
+  const std::size_t count = std::min<std::size_t>(interface.subnets.size(), max_offered_addresses);
+  details.put(static_cast<std::uint8_t>(count));
+  for (std::size_t i = 0; i < count; ++i) details.put(interface.subnets[i]);
+  return {lane_kind::tcp, interface.name, 0, interface.name, details.data()};
+}
+
+[[gnu::cold]] inline network_interface interface_of(const endpoint& end) {
+  record_reader details(end.details);
+  network_interface interface{end.name, {}};
+  interface.subnets.resize(details.get<std::uint8_t>("count of addresses", max_offered_addresses));
+  for (subnet& each : interface.subnets) each = details.get<subnet>("address");
+  return interface;
+}
+
+/// The addresses of `there` that are on the link of `here`, best first, without ports or scopes.
+[[gnu::cold]] inline std::vector<tcp_way> ways_between(const network_interface& here,
+                                                       const network_interface& there) {
+  constexpr std::size_t max_ways = 3;
+  std::vector<tcp_way> ways;
+  for (const subnet& far : there.subnets) {
+    // Every Docker host has the same bridge address, which would lead back to ourselves.
+    if (here.owns(far.host)) return {};
+    if (const std::optional<socket_address> near = here.address_toward(far.address()))
+      ways.push_back({here.name, near, far.address()});
+  }
+  // Link-local addresses come last, and IPv6 ones first among them, because only those are routed
+  // correctly when there are several cables.
+  const auto rank = [](const tcp_way& way) {
+    return way.to.is_link_local() ? 2 + int{way.to.is_v4()} : int{!way.to.is_v4()};
+  };
+  insertion_sort(ways, [&](const auto& a, const auto& b) { return rank(a) < rank(b); });
+  if (ways.size() > max_ways) ways.resize(max_ways);
+  return ways;
+}
+
+/// Link-local addresses are in one subnet on every link, so they do not say which link it is.
+inline bool are_link_local(std::span<const tcp_way> ways) noexcept {
+  return std::ranges::all_of(ways, [](const tcp_way& way) { return way.to.is_link_local(); });
+}
+
+/// Every pair of interfaces that has a way between them. Those in `joined`, and then those that
+/// share a subnet, are matched one to one, and are likely. Pairs with only link-local addresses in
+/// common, which are all that a Thunderbolt cable has by default, come last.
+[[gnu::cold]] inline std::vector<pairing> pair_interfaces(std::span<const endpoint> local,
+                                                          std::span<const endpoint> remote,
+                                                          std::span<const pairing> joined) {
+  enum class evidence : std::uint8_t { lane, subnet, none };
+  struct side {
+    const endpoint* end;
+    network_interface interface;
+    bool is_matched = false;
+  };
+  struct candidate {
+    side* here;
+    side* there;
+    evidence strength;
+  };
+  const auto read = [](std::span<const endpoint> ends) {
+    std::vector<side> sides;
+    for (const endpoint& end : ends) sides.push_back({&end, interface_of(end)});
+    return sides;
+  };
+  std::vector<side> ours = read(local);
+  std::vector<side> theirs = read(remote);
+  std::vector<candidate> candidates;
+  for (side& here : ours) {
+    for (side& there : theirs) {
+      const std::vector<tcp_way> ways = ways_between(here.interface, there.interface);
+      if (ways.empty()) continue;
+      const bool has_lane = std::ranges::any_of(joined, [&](const pairing& wire) {
+        return wire.local == *here.end && wire.remote == *there.end;
+      });
+      const evidence hint = are_link_local(ways) ? evidence::none : evidence::subnet;
+      candidates.push_back({&here, &there, has_lane ? evidence::lane : hint});
+    }
+  }
+  std::vector<pairing> found;
+  for (const evidence wanted : {evidence::lane, evidence::subnet, evidence::none}) {
+    for (const auto& [here, there, strength] : candidates) {
+      if (strength != wanted) continue;
+      const bool likely = strength != evidence::none && !here->is_matched && !there->is_matched;
+      if (likely) here->is_matched = there->is_matched = true;
+      found.push_back({*here->end, *there->end, likely});
+    }
+  }
+  return found;
+}
+
+}  // namespace usbrdma::inline USBRDMA_ABI::detail
