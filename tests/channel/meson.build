@@ -6,6 +6,7 @@ channel_tests = executable(
   'callback_test.cpp',
   'channel_test.cpp',
   'connect_test.cpp',
+  'containers_test.cpp',
   'fork_test.cpp',
   'lists_test.cpp',
   'matching_test.cpp',

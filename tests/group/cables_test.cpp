@@ -156,6 +156,25 @@ TEST_CASE("a default route neither delays joining nor passes for a link") {
   bed.expect("they share no cable or network, and no route joins them");
 }
 
+TEST_CASE("ranks whose hosts run 200 containers each find a link-local cable") {
+  test::cabled_hosts bed;
+  if (!bed.make({"chain", "3"})) return;
+  for (const char* host : {"0", "2"}) bed.change({"containers", host, "200"});
+  bed.change({"add", "2", "2", "0"});
+  for (const std::string host : {"0", "2"}) {
+    bed.change({"exec", host, "ip address flush dev cable2"});
+    bed.change({"exec", host, "ip address add fe80::2:" + host + "/64 nodad dev cable2"});
+  }
+  const test::usual_descriptor_limit limit;
+  bed.start_along(3, [](ur::group& world, const test::rank_process& self) -> ur::task<> {
+    co_await world.barrier();
+    const ur::link_info& link = world.topology().link(2, 0);
+    self.report(link.lanes.empty() ? link.problem : link.lanes[0].name);
+  });
+  bed.expect("tcp:cable2");
+  bed.expect("done");
+}
+
 TEST_CASE("a coordinator's name may map to 127.0.1.1 or appear late, and so may a cable") {
   test::cabled_hosts bed;
   if (!bed.make({"up", "open"})) return;

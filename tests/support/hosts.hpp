@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/resource.h>
 
 #include <array>
 #include <cstdio>
@@ -69,6 +70,23 @@ class hosts {
   }
 
   std::string name_ = "test" + std::to_string(::getpid());
+};
+
+/// Holds the process to the usual 1,024 descriptors for as long as it lasts.
+class usual_descriptor_limit {
+ public:
+  usual_descriptor_limit() {
+    ur::detail::check(::getrlimit(RLIMIT_NOFILE, &before_), "getrlimit");
+    const rlimit usual{1024, before_.rlim_max};
+    ur::detail::check(::setrlimit(RLIMIT_NOFILE, &usual), "setrlimit");
+  }
+
+  usual_descriptor_limit(const usual_descriptor_limit&) = delete;
+  usual_descriptor_limit& operator=(const usual_descriptor_limit&) = delete;
+  ~usual_descriptor_limit() { CHECK(::setrlimit(RLIMIT_NOFILE, &before_) == 0); }
+
+ private:
+  rlimit before_{};
 };
 
 /// Blocks until `condition()` holds, and says whether it did.

@@ -64,12 +64,13 @@ inline bool are_link_local(std::span<const tcp_way> ways) noexcept {
   return std::ranges::all_of(ways, [](const tcp_way& way) { return way.to.is_link_local(); });
 }
 
-/// Every pair of interfaces that has a way between them. Those in `joined`, and then those that
+/// The pairs of interfaces that have a way between them. Those in `joined`, and then those that
 /// share a subnet, are matched one to one, and are likely. Pairs with only link-local addresses in
 /// common, which are all that a Thunderbolt cable has by default, come last.
 [[gnu::cold]] inline std::vector<pairing> pair_interfaces(std::span<const endpoint> local,
                                                           std::span<const endpoint> remote,
                                                           std::span<const pairing> joined) {
+  constexpr std::size_t max_guesses = 128;
   enum class evidence : std::uint8_t { lane, subnet, none };
   struct side {
     const endpoint* end;
@@ -89,24 +90,30 @@ inline bool are_link_local(std::span<const tcp_way> ways) noexcept {
   std::vector<side> ours = read(local);
   std::vector<side> theirs = read(remote);
   std::vector<candidate> candidates;
-  for (side& here : ours) {
-    for (side& there : theirs) {
-      const std::vector<tcp_way> ways = ways_between(here.interface, there.interface);
-      if (ways.empty()) continue;
-      const bool has_lane = std::ranges::any_of(joined, [&](const pairing& wire) {
-        return wire.local == *here.end && wire.remote == *there.end;
-      });
-      const evidence hint = are_link_local(ways) ? evidence::none : evidence::subnet;
-      candidates.push_back({&here, &there, has_lane ? evidence::lane : hint});
-    }
+  const auto consider = [&](side& here, side& there) {
+    const std::vector<tcp_way> ways = ways_between(here.interface, there.interface);
+    if (ways.empty()) return;
+    const bool has_lane = std::ranges::any_of(joined, [&](const pairing& wire) {
+      return wire.local == *here.end && wire.remote == *there.end;
+    });
+    const evidence hint = are_link_local(ways) ? evidence::none : evidence::subnet;
+    candidates.push_back({&here, &there, has_lane ? evidence::lane : hint});
+  };
+  // Each side lists its likeliest interfaces first, so all pairs of early ones precede any other.
+  for (std::size_t last = 0; last < std::max(ours.size(), theirs.size()); ++last) {
+    for (std::size_t i = 0; last < theirs.size() && i < std::min(last, ours.size()); ++i)
+      consider(ours[i], theirs[last]);
+    for (std::size_t i = 0; last < ours.size() && i < std::min(last + 1, theirs.size()); ++i)
+      consider(ours[last], theirs[i]);
   }
   std::vector<pairing> found;
+  std::size_t guesses = 0;
   for (const evidence wanted : {evidence::lane, evidence::subnet, evidence::none}) {
     for (const auto& [here, there, strength] : candidates) {
       if (strength != wanted) continue;
       const bool likely = strength != evidence::none && !here->is_matched && !there->is_matched;
       if (likely) here->is_matched = there->is_matched = true;
-      found.push_back({*here->end, *there->end, likely});
+      if (likely || ++guesses <= max_guesses) found.push_back({*here->end, *there->end, likely});
     }
   }
   return found;

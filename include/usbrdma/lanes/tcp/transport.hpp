@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <usbrdma/io/detail/net/arrival.hpp>
+#include <usbrdma/io/detail/net/outward_interfaces.hpp>
 #include <usbrdma/lanes/tcp/lane.hpp>
 #include <usbrdma/lanes/tcp/pairing.hpp>
 
@@ -20,7 +21,7 @@ class tcp_transport final : public transport {
 
   [[gnu::cold]] survey_result survey() override {
     survey_result found;
-    for (const network_interface& each : list_interfaces()) {
+    for (const network_interface& each : outward_interfaces()) {
       found.endpoints.push_back(endpoint_for(each));
     }
     return found;

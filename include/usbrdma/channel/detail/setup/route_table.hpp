@@ -61,6 +61,10 @@ class route_table {
         return !other.was_given && !other.ways.empty() && other.ends.likely && !other.tried;
       });
     }
+    if (is_guess(way) && !has_been_up(way)) {
+      const auto is_dialling = [](const route& other) { return other.opening && is_guess(other); };
+      return std::ranges::count_if(routes_, is_dialling) >= max_guesses_at_once;
+    }
     const auto has_lane = [this](const route& other) { return is_open(other); };
     return way.is_exclusive() && any_conflicting(way, [&](const route& other) {
              const bool goes_first = is_expected(other) && !is_expected(way) &&
@@ -106,7 +110,8 @@ class route_table {
       for (const pairing& ends :
            each.kind == control_kind ? interfaces : pair_kind(each.kind, wires)) {
         route* known = find(ends);
-        if (known == nullptr && routes_.size() >= max_routes) continue;
+        if (known == nullptr && routes_.size() >= (ends.likely ? max_routes : max_routes / 2))
+          continue;
         if (known == nullptr) fresh.push_back(known = &routes_.emplace_back());
         if (each.kind == control_kind) known->ways = control_transport::ways_for(ends);
         if (known->ends.local != ends.local || known->ends.remote != ends.remote) {
@@ -151,7 +156,14 @@ class route_table {
   }
 
  private:
-  static constexpr std::size_t max_routes = 192;
+  /// Unlikely routes get half, so that they cannot keep out a cable that is plugged in later.
+  static constexpr std::size_t max_routes = 384;
+  /// Each holds a descriptor, and a rank has a channel to every other.
+  static constexpr std::ptrdiff_t max_guesses_at_once = 16;
+
+  static bool is_guess(const route& way) noexcept {
+    return way.is_found_interface() && !way.ends.likely;
+  }
 
   /// An address that the user gave needs no lane of its own if it is at the end of a cable. But
   /// when no lane is left, it is tried wherever the routing table now leads.
@@ -175,12 +187,12 @@ class route_table {
   /// Leaves out the link-local pairings of interfaces that a subnet has paired, unless that pairing
   /// fails, as it does when two cables have changed places at one end.
   [[gnu::cold]] std::vector<pairing> without_idle_guesses(std::vector<pairing> interfaces) {
-    const auto is_guess = [](const pairing& ends) {
+    const auto is_link_local = [](const pairing& ends) {
       return are_link_local(ways_between(interface_of(ends.local), interface_of(ends.remote)));
     };
     std::vector<pairing> sound;
     for (const pairing& ends : interfaces) {
-      if (!ends.likely || is_guess(ends)) continue;
+      if (!ends.likely || is_link_local(ends)) continue;
       const route* way = find(ends);
       if (way == nullptr || is_open(*way) || !way->is_failing()) sound.push_back(ends);
     }
@@ -188,7 +200,7 @@ class route_table {
       const auto takes_an_end = [&](const pairing& other) {
         return same_place(other.local, ends.local) || same_place(other.remote, ends.remote);
       };
-      return !ends.likely && std::ranges::any_of(sound, takes_an_end) && is_guess(ends);
+      return !ends.likely && std::ranges::any_of(sound, takes_an_end) && is_link_local(ends);
     });
     return interfaces;
   }

@@ -12,7 +12,7 @@
 
 #include <usbrdma/channel/connect.hpp>
 #include <usbrdma/channel/listener.hpp>
-#include <usbrdma/io/detail/net/interfaces.hpp>
+#include <usbrdma/io/detail/net/outward_interfaces.hpp>
 #include <usbrdma/io/detail/net/race.hpp>
 #include <usbrdma/memory/numa.hpp>
 
@@ -25,7 +25,7 @@ inline bool is_scoped(const subnet& network) noexcept {
 
 /// This machine's interfaces. An interface keeps its scoped addresses only if it has no others.
 inline std::vector<network_interface> useful_interfaces() {
-  std::vector<network_interface> all = list_interfaces();
+  std::vector<network_interface> all = outward_interfaces();
   for (network_interface& each : all) {
     if (!std::ranges::all_of(each.subnets, is_scoped)) std::erase_if(each.subnets, is_scoped);
   }
@@ -84,7 +84,10 @@ inline task<channel> connect_to_rank(context& owner, const std::vector<socket_ad
     if (peer_id.empty() || link.peer_id() == peer_id) co_return link;
     throw error(errc::connection_refused, concat(address, " belongs to ", link.peer_id()));
   };
-  return race_addresses(addresses, std::chrono::milliseconds(200), connect_at, is_refusal);
+  // Most link-local addresses are on another cable, and stay silent. All are tried within a second.
+  const duration delay =
+      duration(std::chrono::seconds(1)) / std::max<std::size_t>(addresses.size(), 5);
+  return race_addresses(addresses, delay, connect_at, is_refusal);
 }
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail
