@@ -17,6 +17,7 @@ group_sources = [
   'any_source_test.cpp',
   'error_code_test.cpp',
   'shared_test.cpp',
+  'shm_test.cpp',
   'trigger_test.cpp',
   'cables_test.cpp',
   'verbs_test.cpp',

@@ -22,9 +22,10 @@ class collectives : immovable {
         timeout_(timeout),
         routes_(group_->map(), group_->rank()),
         memory_(owner.allocate<std::byte>(exchange_memory() + pipeline::memory_for(routes_))),
-        signatures_(*group_, routes_, memory_.slice(0, exchange_memory())),
+        shared_(*group_, exchange_memory(), shm_all_reduce::memory_for(group_->size())),
+        signatures_(*group_, routes_, memory_.slice(0, exchange_memory()), shared_),
         pipeline_(*group_, routes_, std::span(memory_).subspan(exchange_memory())),
-        shm_(*group_) {}
+        shm_(*group_, shared_) {}
 
   communicator& group() const noexcept { return *group_; }
   duration timeout() const noexcept { return timeout_; }
@@ -101,8 +102,12 @@ class collectives : immovable {
 
     if (group_->size() > 1) {
       const turn held(*this, *env, reached);
-      co_await signatures_.exchange(request);
+      co_await exchange(request);
       reached.exchanged = true;
+      if (opens_workspace(request)) {
+        co_await shared_.open();
+        co_await exchange(request);
+      }
       if (!signatures_.agreed(request)) {
         reached.disagreement = signatures_.disagreement();
       } else if (signatures_.is_inline(request)) {
@@ -116,8 +121,25 @@ class collectives : immovable {
     group_->count_completed();
   }
 
+  /// The first all-reduce does, so that a group which never reduces does not pay for one. The
+  /// answer is the same on all ranks.
+  bool opens_workspace(const call& request) const noexcept {
+    return shared_.is_possible() && !shared_.is_open() &&
+           request.what.kind == collective::all_reduce && signatures_.agreed(request);
+  }
+
+  bool uses_cells(const call& request) const noexcept {
+    return shared_.is_open() && request.what.kind == collective::all_reduce &&
+           request.what.refused == 0 && !signatures_.is_inline(request);
+  }
+
+  task<> exchange(const call& request) {
+    if (uses_cells(request)) shm_.stage(request);
+    return signatures_.exchange(request);
+  }
+
   task<> move_data(const call& request) {
-    return shm_.takes(request) ? shm_.all_reduce(request) : pipeline_.run(request);
+    return uses_cells(request) ? shm_.complete(request) : pipeline_.run(request);
   }
 
   /// What the group is told when the collective `name` has thrown `failure`.
@@ -149,6 +171,7 @@ class collectives : immovable {
   duration timeout_;
   routes routes_;
   region<std::byte> memory_;
+  shm_workspace shared_;
   signature_exchange signatures_;
   pipeline pipeline_;
   shm_all_reduce shm_;

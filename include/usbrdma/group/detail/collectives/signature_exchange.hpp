@@ -3,7 +3,8 @@
 // The first step of every collective: each rank sends the signature of its call to every other.
 //
 // So all ranks see the same disagreement before any data moves, and know who has not called. A
-// small input is sent inline with the signature, and then there is no second step.
+// small input is sent inline with the signature, and then there is no second step. Ranks that have
+// a workspace in shared memory send nothing: each writes its message where the others read it.
 
 #include <algorithm>
 #include <cstring>
@@ -13,12 +14,17 @@
 #include <usbrdma/core/detail/nursery.hpp>
 #include <usbrdma/group/detail/collectives/call.hpp>
 #include <usbrdma/group/detail/collectives/routes.hpp>
+#include <usbrdma/group/detail/collectives/shm_workspace.hpp>
 #include <usbrdma/group/detail/communicator.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
 class signature_exchange {
  public:
+  /// The largest inline all-reduce in shared memory. Beyond it, `shm_all_reduce` saves more by
+  /// sharing out the work than its second barrier costs.
+  static constexpr std::size_t shm_all_reduce_limit = std::size_t{16} << 10;
+
   /// The largest input that is sent inline. Beyond it, sending everything to everyone costs more
   /// than the further steps of a pipeline.
   static std::size_t capacity_for(int ranks) noexcept {
@@ -30,41 +36,30 @@ class signature_exchange {
     return static_cast<std::size_t>(ranks) * (header_size + capacity_for(ranks));
   }
 
-  signature_exchange(communicator& group, const routes& ways, bytes memory)
-      : group_(&group), routes_(&ways), memory_(memory), lengths_(group.size()) {}
+  signature_exchange(communicator& group, const routes& ways, bytes memory, shm_workspace& shared)
+      : group_(&group), routes_(&ways), shared_(&shared), memory_(memory), lengths_(group.size()) {}
 
   /// Whether all the data of `request` is sent inline with the signatures.
   bool is_inline(const call& request) const noexcept {
-    return request.what.refused == 0 && request.in.size() <= capacity_for(group_->size());
+    const bool has_cells = shared_->is_open() && request.what.kind == collective::all_reduce;
+    const std::size_t capacity = capacity_for(group_->size());
+    const std::size_t limit = has_cells ? std::min(capacity, shm_all_reduce_limit) : capacity;
+    return request.what.refused == 0 && request.in.size() <= limit;
   }
 
   /// Ends when this rank has every rank's message, and has forwarded those that go through it.
   task<> exchange(const call& request) {
-    const environment* env = co_await this_environment{};
-    const int self = group_->rank();
-    std::fill(lengths_.begin(), lengths_.end(), 0);
-    lengths_[self] = message_length(request, self);
-    std::memcpy(slot(self).data(), &request.what, sizeof request.what);
-    if (lengths_[self] > header_size) copy_whole(payload(self), request.in);
-
-    nursery steps(*env);
-    forward(self, steps);
-    for (int origin = 0; origin < group_->size(); ++origin) {
-      if (origin != self) steps.start(receive(origin, steps), nullptr);
-    }
-    co_await steps.join();
-    steps.rethrow_cancellation();
+    return shared_->is_open() ? exchange_in_shm(request) : exchange_over_channels(request);
   }
 
   /// The ranks whose message is missing, except those whose route here passes another such rank.
   std::vector<int> missing_ranks() const {
     std::vector<int> missing;
     for (int origin = 0; origin < group_->size(); ++origin) {
-      const auto silent = [this](int rank) { return lengths_[rank] == 0; };
       const std::vector<int> way = group_->map().tree(origin);
       int nearest = no_rank;
       for (int step = group_->rank(); step != no_rank && nearest == no_rank;) {
-        if (silent(step)) nearest = step;
+        if (!has_message(step)) nearest = step;
         step = way[static_cast<std::size_t>(step)];
       }
       if (nearest == origin) missing.push_back(origin);
@@ -144,6 +139,40 @@ class signature_exchange {
     return tag_for(traffic::signature_exchange, static_cast<std::size_t>(origin));
   }
 
+  bool has_message(int rank) const noexcept {
+    return shared_->is_open() ? shared_->barrier().has_arrived(rank) : lengths_[rank] != 0;
+  }
+
+  void write_own_message(const call& request) noexcept {
+    const int self = group_->rank();
+    std::memcpy(slot(self).data(), &request.what, sizeof request.what);
+    if (lengths_[self] > header_size) copy_whole(payload(self), request.in);
+  }
+
+  task<> exchange_in_shm(const call& request) {
+    memory_ = shared_->next_slots();
+    for (int rank = 0; rank < group_->size(); ++rank)
+      lengths_[rank] = message_length(request, rank);
+    write_own_message(request);
+    return shared_->barrier().arrive_and_wait();
+  }
+
+  task<> exchange_over_channels(const call& request) {
+    const environment* env = co_await this_environment{};
+    const int self = group_->rank();
+    std::fill(lengths_.begin(), lengths_.end(), 0);
+    lengths_[self] = message_length(request, self);
+    write_own_message(request);
+
+    nursery steps(*env);
+    forward(self, steps);
+    for (int origin = 0; origin < group_->size(); ++origin) {
+      if (origin != self) steps.start(receive(origin, steps), nullptr);
+    }
+    co_await steps.join();
+    steps.rethrow_cancellation();
+  }
+
   task<> receive(int origin, nursery& steps) {
     const int from = routes_->first_tree_of(origin).toward[origin];
     const std::size_t length =
@@ -172,8 +201,9 @@ class signature_exchange {
 
   communicator* group_;
   const routes* routes_;
+  shm_workspace* shared_;
   bytes memory_;
-  per_rank<std::size_t> lengths_;  // Zero until a rank's message has come.
+  per_rank<std::size_t> lengths_;  // Zero while a rank's message has yet to come over a channel.
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail
