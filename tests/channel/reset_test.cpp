@@ -1,77 +1,39 @@
-#include <sys/syscall.h>
-
-#include <filesystem>
 #include <thread>
 
-#include "support/channels.hpp"
+#include "channel/faults.hpp"
 #include "support/process.hpp"
-
-namespace {
-
-/// Resets every TCP connection of this process, as a firewall would. Returns how many ends it
-/// reset.
-int reset_all_connections() {
-  int count = 0;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
-    const int number = std::stoi(entry.path().filename());
-    tcp_info info{};
-    socklen_t size = sizeof info;
-    if (number <= STDERR_FILENO || ::getsockopt(number, IPPROTO_TCP, TCP_INFO, &info, &size) != 0 ||
-        info.tcpi_state != TCP_ESTABLISHED)
-      continue;
-    const sockaddr none{AF_UNSPEC, {}};
-    // ThreadSanitizer would take `connect` for a race with the heartbeat thread's `send`.
-    REQUIRE(::syscall(SYS_connect, number, &none, sizeof none) == 0);
-    ++count;
-  }
-  return count;
-}
-
-test::meeting with_peer_timeout(test::meeting place, std::chrono::milliseconds timeout) {
-  place.client.peer_timeout = place.server.peer_timeout = timeout;
-  return place;
-}
-
-ur::task<> check_round_trip(test::channel_pair& ends) {
-  co_await ends.client.send_value(1);
-  const int there = co_await ends.server.recv_value<int>();
-  co_await ends.server.send_value(there + 1);
-  const int back = co_await ends.client.recv_value<int>();
-  CHECK(back == 2);
-}
-
-}  // namespace
 
 ASYNC_TEST("a channel survives a reset of all its connections, again and again") {
   for (const test::meeting& place : std::vector{test::one_tcp_lane(), test::three_tcp_lanes()}) {
-    test::channel_pair ends = co_await test::connect_pair(ctx, with_peer_timeout(place, 100s));
+    test::channel_pair ends =
+        co_await test::connect_pair(ctx, test::with_peer_timeout(place, 100s));
     for (int round = 0; round < 3; ++round) {
-      co_await check_round_trip(ends);
-      REQUIRE(reset_all_connections() > 0);
+      co_await test::check_round_trip(ends);
+      REQUIRE(test::reset_all_connections() > 0);
       co_await ctx.sleep(200ms);
       CHECK_FALSE((ends.client.peer_has_left() || ends.server.peer_has_left()));
     }
-    co_await check_round_trip(ends);
+    co_await test::check_round_trip(ends);
   }
 }
 
 ASYNC_TEST("a reset that the heartbeat thread meets first is not taken for an exit") {
-  const test::meeting place = with_peer_timeout(test::one_tcp_lane(), 8s);
+  const test::meeting place = test::with_peer_timeout(test::one_tcp_lane(), 8s);
   test::channel_pair ends = co_await test::connect_pair(ctx, place);
-  co_await check_round_trip(ends);
-  REQUIRE(reset_all_connections() > 0);
+  co_await test::check_round_trip(ends);
+  REQUIRE(test::reset_all_connections() > 0);
   std::this_thread::sleep_for(2s);  // Four heartbeats.
-  co_await check_round_trip(ends);
+  co_await test::check_round_trip(ends);
 }
 
 ASYNC_TEST("after a reset of all connections, a dropped channel is noticed before the timeout") {
-  const test::meeting place = with_peer_timeout(test::one_tcp_lane(), 100s);
+  const test::meeting place = test::with_peer_timeout(test::one_tcp_lane(), 100s);
   ur::listener listening = ur::listen(ctx, place.address, place.server);
   const std::vector<std::string> addresses = listening.addresses();
 
   // The listener answers that it has no such channel.
   auto first = co_await ur::when_all(ur::connect(ctx, addresses, place.client), listening.accept());
-  REQUIRE(reset_all_connections() > 0);
+  REQUIRE(test::reset_all_connections() > 0);
   std::get<1>(first).reset();
   co_await test::fails(ur::with_timeout(std::get<0>(first).recv_value<int>(), 20s),
                        ur::errc::peer_lost);
@@ -80,18 +42,18 @@ ASYNC_TEST("after a reset of all connections, a dropped channel is noticed befor
   auto second =
       co_await ur::when_all(ur::connect(ctx, addresses, place.client), listening.accept());
   test::channel_pair ends{std::move(std::get<0>(second)), std::move(std::get<1>(second))};
-  co_await check_round_trip(ends);
-  REQUIRE(reset_all_connections() > 0);
-  co_await check_round_trip(ends);
+  co_await test::check_round_trip(ends);
+  REQUIRE(test::reset_all_connections() > 0);
+  co_await test::check_round_trip(ends);
   for (int pass = 0; pass < 200; ++pass) co_await ctx.sleep(1ms);
   ends.client.reset();
   co_await test::fails(ur::with_timeout(ends.server.recv_value<int>(), 20s), ur::errc::peer_lost);
 }
 
 ASYNC_TEST("a peer that leaves while this side computes is known to have left") {
-  const test::meeting place = with_peer_timeout(test::one_tcp_lane(), 8s);
+  const test::meeting place = test::with_peer_timeout(test::one_tcp_lane(), 8s);
   test::channel_pair ends = co_await test::connect_pair(ctx, place);
-  co_await check_round_trip(ends);
+  co_await test::check_round_trip(ends);
   ends.client.reset();
   std::this_thread::sleep_for(2s);  // Four heartbeats.
   co_await test::fails(ends.server.recv_value<int>(), ur::errc::peer_lost, "its process ended");

@@ -1,4 +1,4 @@
-#include <usbrdma/channel/detail/absence_warning.hpp>
+#include <usbrdma/channel/detail/heartbeat/absence_warning.hpp>
 
 #include "protocol/rig.hpp"
 #include "support/test.hpp"

@@ -43,6 +43,9 @@ class engine : immovable {
   bool has(std::uint64_t feature) const noexcept { return parts_.has(feature); }
   const session_set& sessions() const noexcept { return parts_.sessions; }
 
+  /// When a packet last came from the peer, as of the last tick.
+  time_point last_packet() const noexcept { return lifecycle_.peer().last_packet(); }
+
   /// For how long the peer's loop has not run, as far as its heartbeats show.
   duration peer_absence() const noexcept { return lifecycle_.peer().absence(); }
   bool has_requests() noexcept { return !parts_.requests.all().empty(); }

@@ -24,7 +24,9 @@ inline constexpr std::uint16_t wire_version = 1;
 /// What releases have added to this wire version, as the bits of the handshake. A channel uses
 /// those that both its ends have.
 namespace feature {
-inline constexpr std::uint64_t all = 0;
+/// The accepting side answers liveness queries at its ports.
+inline constexpr std::uint64_t liveness_queries = std::uint64_t{1} << 8;
+inline constexpr std::uint64_t all = liveness_queries;
 }  // namespace feature
 
 namespace limits {

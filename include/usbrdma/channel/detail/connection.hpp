@@ -6,8 +6,8 @@
 #include <optional>
 #include <string>
 
-#include <usbrdma/channel/detail/absence_warning.hpp>
-#include <usbrdma/channel/detail/heartbeat_set.hpp>
+#include <usbrdma/channel/detail/heartbeat/absence_warning.hpp>
+#include <usbrdma/channel/detail/heartbeat/set.hpp>
 #include <usbrdma/channel/detail/lane_table.hpp>
 #include <usbrdma/channel/detail/setup/handshake.hpp>
 #include <usbrdma/io/detail/loop/posted_call.hpp>
@@ -39,7 +39,7 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
         driver_(loop, *this,
                 {settings_.peer_timeout, heartbeat_period(peer), random_value<std::uint64_t>(),
                  features}),
-        heartbeats_(driver_, changed_, heartbeat_period(peer),
+        heartbeats_(driver_, changed_, token, heartbeat_period(peer),
                     std::max(settings_.peer_timeout, peer.peer_timeout)) {}
 
   ~connection() { reset(); }
@@ -101,7 +101,11 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
 
   void wake() noexcept override { driver_.request_pump(); }
 
-  void on_tick() noexcept override { absence_warning_.check(protocol(), peer_name_); }
+  void on_tick() noexcept override {
+    if (has_ended()) return;
+    heartbeats_.on_tick();
+    absence_warning_.check(protocol(), peer_name_);
+  }
 
   void on_session_up(const lane_session& which) noexcept override {
     lane_record* record = lanes_.find(which.id());
@@ -159,7 +163,7 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
   void on_end() noexcept override {
     log(log_level::debug, "the channel to ", peer_name_, " has ended: ", protocol().cause());
     stop_->cancel();
-    heartbeats_.clear();
+    heartbeats_.end();
     kept_.reset();
     changed_.notify_all();
   }

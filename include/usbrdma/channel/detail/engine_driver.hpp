@@ -11,7 +11,7 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 
 class ticked_engine_host : public engine_host {
  public:
-  /// Called after each tick, and so at least once in a heartbeat period. It may call the engine.
+  /// Called before each tick, and so at least once in a heartbeat period. It may call the engine.
   virtual void on_tick() noexcept = 0;
 
  protected:
@@ -55,8 +55,8 @@ class engine_driver final : flusher, timer {
 
   void on_expiry() noexcept override {
     last_tick_.store(loop_->now(), std::memory_order_relaxed);
-    engine_.tick();
     host_->on_tick();
+    engine_.tick();
   }
 
   loop_ref loop_;

@@ -46,6 +46,8 @@ class liveness {
     last_heartbeat_ = std::max(last_heartbeat_, when);
   }
 
+  time_point last_packet() const noexcept { return last_packet_; }
+
   /// For how long the peer's loop had not run when its last heartbeat came. Zero if a packet has
   /// come since.
   duration absence() const noexcept {

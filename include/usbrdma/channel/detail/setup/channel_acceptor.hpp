@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <usbrdma/channel/channel.hpp>
+#include <usbrdma/channel/detail/heartbeat/query_server.hpp>
 #include <usbrdma/channel/detail/setup/listen_sockets.hpp>
 #include <usbrdma/channel/detail/setup/local_endpoints.hpp>
 #include <usbrdma/channel/detail/setup/route.hpp>
@@ -30,6 +31,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   /// Starts to listen at `names`, until the last copy of the result is destroyed.
   std::shared_ptr<channel_acceptor> start(std::vector<host_and_port> names) {
     auto owner = share_until(shared_from_this(), [](channel_acceptor& last) {
+      last.queries_.reset();
       last.spare_.close();
       last.stop_->cancel();
     });
@@ -49,6 +51,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   void close() noexcept {
     closed_ = true;
     if (resolving_) resolving_->abandon();
+    if (queries_) queries_->forget(query_server::port::primary);
     primary_.close();
     backlog_.clear();
     arrived_.notify_all();
@@ -163,7 +166,12 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     const shared_socket& socket = handshaker.records().socket();
     caller = remote_address_of(socket->get("accept")).text();
     std::optional<pending_handshakes::slot> slot(std::in_place, pending_, socket);
-    record_reader request = co_await with_timeout(handshaker.receive_request(), handshake_limit);
+    const time_point deadline = clock::now() + handshake_limit;
+    record_reader first = co_await with_timeout(handshaker.records().receive(), handshake_limit);
+    if (const auto query = liveness_message::decode(first.data(), liveness_message::kind::query))
+      co_return answer(*query, socket->get("accept"));
+    task<record_reader> rest = handshaker.receive_request_after(std::move(first));
+    record_reader request = co_await with_timeout(std::move(rest), deadline - clock::now());
     slot.reset();
     const auto what = request.get<purpose>("purpose", purpose::heartbeat);
     if (what != purpose::open) {
@@ -172,6 +180,28 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
       co_await with_timeout(open(handshaker, request), settings_.connect_timeout);
     } else {
       throw error(errc::connection_refused, "this port takes only the lanes of open channels");
+    }
+  }
+
+  void answer(const liveness_message& query, int caller) {
+    const auto found = channels_.find(query.token.channel);
+    if (found == channels_.end()) return;
+    connection& state = *found->second->state;
+    if (!state.token().has_same_secret(query.token) || state.has_ended()) return;
+    state.heartbeats().on_query(query);
+    // A caller that gets no answer asks again.
+    liveness_message{liveness_message::kind::answer, false, query.token}.try_send(caller);
+  }
+
+  /// Serves the connections that the heartbeat thread accepted while the loop was away.
+  [[gnu::cold]] void serve_held() {
+    if (!queries_) return;
+    for (const auto port : {query_server::port::primary, query_server::port::spare}) {
+      for (descriptor& caller : queries_->take_held(port)) {
+        set_option(caller.get(), IPPROTO_TCP, TCP_NODELAY, 1);
+        spawn(serve(shared_from_this(), std::make_shared<pollable>(*loop_, std::move(caller)),
+                    port == query_server::port::primary));
+      }
     }
   }
 
@@ -217,7 +247,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     check_takes_channels();
     const record_writer ready;
     co_await handshaker.records().send(ready);
-    state->heartbeats().add(socket->release(), heartbeat_thread::role::standby);
+    state->heartbeats().add(socket->release(), heartbeat_role::standby, handshaker.path());
     state->establish();
     here.warn_of_faults(*state, duration::zero());
     if (closed_) co_return;
@@ -240,9 +270,12 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
                                      std::shared_ptr<joinable> entry) {
     const std::shared_ptr<connection>& state = entry->state;
     channels_[state->token().channel] = entry;
+    if (!queries_) queries_.emplace(*loop_, primary_.sockets(), spare_.sockets());
+    queries_->add_channel(state->token(), state->heartbeats().activity());
     for (;;) {
       try {
         co_await sleep(device_monitor::period);
+        serve_held();
         if (entry->here.needs_survey()) co_await refresh(*entry);
         entry->here.warn_of_faults(*state, cable_settling_time);
       } catch (const std::system_error& failure) {
@@ -252,6 +285,8 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
       }
     }
     channels_.erase(state->token().channel);
+    if (queries_) queries_->remove_channel(state->token());
+    serve_held();
   }
 
   /// This side's end of a lane that the peer asks for.
@@ -290,7 +325,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     if (what == purpose::heartbeat) {
       co_await handshaker.reply(reply);
       set_abortive(socket->get("accept"), true);
-      state->heartbeats().add(socket->release(), heartbeat_thread::role::active);
+      state->heartbeats().add(socket->release(), heartbeat_role::active, handshaker.path());
       co_return;
     }
     const auto session_id = request.get<std::uint32_t>("link");
@@ -325,6 +360,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   std::size_t opening_ = 0;
   std::size_t joining_ = 0;
   std::map<std::uint64_t, std::shared_ptr<joinable>> channels_;
+  std::optional<query_server> queries_;  // After `channels_`, to which it refers.
   std::list<channel> backlog_;
   signal arrived_;
   bool closed_ = false;

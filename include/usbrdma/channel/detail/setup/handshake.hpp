@@ -4,10 +4,12 @@
 // heartbeats: an introduction each way, then a request and a reply, both signed if there is a key.
 
 #include <array>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include <usbrdma/channel/detail/settings.hpp>
+#include <usbrdma/channel/detail/setup/connection_view.hpp>
 #include <usbrdma/lanes/record_socket.hpp>
 #include <usbrdma/protocol/wire.hpp>
 
@@ -91,8 +93,12 @@ class handshake {
   /// The bits of `feature` that both sides have. Known once the request has crossed.
   std::uint64_t features() const noexcept { return features_; }
 
+  /// Known once the other side's request or reply has come.
+  tcp_path path() const noexcept { return path_; }
+
   /// The connecting side's half. Yields the reply.
   [[gnu::cold]] task<record_reader> send_request(std::string request) {
+    view_.emplace(records_.socket()->get("connect"));
     const record_writer ours = introduction();
     co_await records_.send(ours);
     record_reader theirs = co_await records_.receive();
@@ -107,6 +113,12 @@ class handshake {
   /// The accepting side's first half. Yields the request.
   [[gnu::cold]] task<record_reader> receive_request() {
     record_reader theirs = co_await records_.receive();
+    co_return co_await receive_request_after(std::move(theirs));
+  }
+
+  /// The same, for a caller that has received the first record itself.
+  [[gnu::cold]] task<record_reader> receive_request_after(record_reader theirs) {
+    view_.emplace(records_.socket()->get("accept"));
     read_introduction(theirs);
     const record_writer ours = introduction();
     co_await records_.send(ours);
@@ -148,7 +160,9 @@ class handshake {
   record_writer sign(std::string_view step, std::string_view body) {
     transcript_.put(step).put(body);
     record_writer record;
-    return record.put(body).put(key_ ? key_->sign(transcript()) : authenticator::proof{});
+    record.put(body).put(key_ ? key_->sign(transcript()) : authenticator::proof{});
+    view_->write(record);
+    return record;
   }
 
   record_reader verify(std::string_view step, record_reader& record) {
@@ -159,6 +173,7 @@ class handshake {
       throw error(errc::authentication_failed,
                   "the keys differ. Give both sides the same key file");
     }
+    path_ = view_->compare(record);
     return record_reader(std::move(body));
   }
 
@@ -167,6 +182,8 @@ class handshake {
   record_socket records_;
   std::shared_ptr<const authenticator> key_;
   record_writer transcript_;
+  std::optional<connection_view> view_;
+  tcp_path path_ = tcp_path::direct;
   std::uint64_t features_ = 0;
 };
 

@@ -73,7 +73,7 @@ inline std::vector<std::string> split_addresses(std::span<const std::string> lis
   co_await handshaker.records().send(ready);
   co_await handshaker.records().receive();
   if (!state->has_ended())
-    state->heartbeats().add(socket->release(), heartbeat_thread::role::standby);
+    state->heartbeats().add(socket->release(), heartbeat_role::standby, handshaker.path());
   state->establish();
   co_return opened;
 }

@@ -103,7 +103,7 @@ class route_opener {
     const record_writer request = request_for(purpose::heartbeat, path.ends);
     const joined accepted = co_await join(path, path.ways, request.data());
     path.heartbeat = channel_->heartbeats().add(accepted.records.socket()->release(),
-                                                heartbeat_thread::role::active);
+                                                heartbeat_role::active, accepted.path);
   }
 
  private:
@@ -113,6 +113,7 @@ class route_opener {
   struct joined {
     record_socket records;
     record_reader reply;
+    tcp_path path;
   };
 
   record_writer request_for(purpose what, const pairing& ends) const {
@@ -131,7 +132,7 @@ class route_opener {
     set_abortive(socket->get("connect"), true);
     handshake handshaker(socket, channel_->settings().key);
     record_reader reply = co_await with_timeout(handshaker.send_request(request), handshake_limit);
-    co_return joined{handshaker.records(), std::move(reply)};
+    co_return joined{handshaker.records(), std::move(reply), handshaker.path()};
   }
 
   /// A firewall may pass only the listener's port, and the listener may have closed. So each way is
@@ -145,6 +146,8 @@ class route_opener {
         try {
           joined accepted = co_await join_at(way, spare ? ports_.spare : listener, request);
           path.prefers_spare_port = spare;
+          for (const std::uint16_t port : {listener, ports_.spare})
+            channel_->heartbeats().add_address(way.interface, way.to.with_port(port));
           co_return accepted;
         } catch (const error& failure) {
           if (failure.code() == errc::cancelled) throw;

@@ -64,6 +64,14 @@ inline void reset_socket(descriptor socket) noexcept {
   if (socket) set_abortive(socket.get(), true);
 }
 
+/// TCP_ESTABLISHED or the like. Unlike a read or a write, it leaves the socket's error in place.
+inline int tcp_state_of(int socket) noexcept {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  if (::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size) != 0) return TCP_CLOSE;
+  return info.tcpi_state;
+}
+
 inline socket_address local_address_of(int socket) {
   socket_address::native address;
   check(::getsockname(socket, address.get(), &address.size), "getsockname");

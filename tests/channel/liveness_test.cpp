@@ -1,0 +1,137 @@
+#include <future>
+#include <thread>
+
+#include <usbrdma/io/socket.hpp>
+
+#include "channel/faults.hpp"
+#include "support/hosts.hpp"
+
+namespace {
+
+/// A channel with a thread for each end. One end computes until `finish`, and the other waits for
+/// its message.
+class computing_pair {
+ public:
+  enum class side : std::uint8_t { connecting, accepting };
+
+  /// With a `bed`, the accepting end is on its host 1 and the connecting end on host 0.
+  computing_pair(side computes, const test::meeting& place, const test::hosts* bed = nullptr) {
+    std::future<std::string> bound = listening_.get_future();
+    accepting_ = start(computes == side::accepting, bed, 1, [this, place](ur::context& ctx) {
+      ur::listener listener = ur::listen(ctx, place.address, place.server);
+      listening_.set_value(listener.addresses().front());
+      return ctx.run(listener.accept());
+    });
+    address = bound.get();
+    if (bed != nullptr) address = "10.88.0.2" + address.substr(address.rfind(':'));
+    connecting_ = start(computes == side::connecting, bed, 0, [this, place](ur::context& ctx) {
+      return ctx.run(ur::connect(ctx, address, place.client));
+    });
+    CHECK(test::becomes_true([this] { return ready_ == 2; }));
+  }
+
+  /// Lets the computing end go on, and checks that the channel has lasted.
+  void finish() {
+    done_.set_value();
+    const std::string failures = accepting_.get() + connecting_.get();
+    CHECK_MESSAGE(failures.empty(), failures);
+  }
+
+  std::string address;
+
+ private:
+  template <class Open>
+  std::future<std::string> start(bool computes, const test::hosts* bed, int host, Open open) {
+    return std::async(std::launch::async, [=, this]() -> std::string {
+      if (bed != nullptr) bed->enter(host);
+      ur::context ctx;
+      try {
+        ur::channel peer = open(ctx);
+        ctx.run(ur::with_timeout(use(ctx, peer, computes), 100s));
+        return "";
+      } catch (const ur::error& failure) {
+        return failure.what();
+      }
+    });
+  }
+
+  ur::task<> use(ur::context& ctx, ur::channel& peer, bool computes) {
+    co_await ctx.sleep(100ms);
+    ++ready_;
+    if (computes) {
+      may_go_on_.wait();
+      co_await peer.send_value(1);
+    }
+    co_await peer.recv_value<int>();
+    if (!computes) co_await peer.send_value(2);
+    if (!computes) co_await peer.wait_closed();
+    co_await peer.close();
+  }
+
+  std::atomic<int> ready_ = 0;
+  std::promise<std::string> listening_;
+  std::promise<void> done_;
+  std::future<void> may_go_on_ = done_.get_future();
+  std::future<std::string> accepting_;
+  std::future<std::string> connecting_;
+};
+
+}  // namespace
+
+TEST_CASE("a peer that computes is not lost when all its connections are reset") {
+  const test::meeting place = test::with_peer_timeout(test::one_tcp_lane(), 2s);
+  computing_pair one(computing_pair::side::connecting, place);
+  computing_pair other(computing_pair::side::accepting, place);
+  CHECK(test::reset_all_connections() > 0);
+  std::this_thread::sleep_for(3s);
+  one.finish();
+  other.finish();
+}
+
+TEST_CASE("a peer that computes is not lost when its cables fail in turn") {
+  if (!test::hosts::available()) return;
+  const test::hosts bed("up 200mbit 200mbit");
+  const test::meeting place = test::with_peer_timeout({"0.0.0.0:0", "tcp"}, 2s);
+  computing_pair one(computing_pair::side::connecting, place, &bed);
+  computing_pair other(computing_pair::side::accepting, place, &bed);
+  bed("mute 0");
+  std::this_thread::sleep_for(4s);  // Its connections time out.
+  bed("plug 0");
+  bed("mute 1");
+  std::this_thread::sleep_for(3s);
+  bed("plug 1");
+  one.finish();
+  other.finish();
+}
+
+TEST_CASE("while its loop is away a listener answers only true queries, and keeps other callers") {
+  using message = ur::detail::liveness_message;
+  test::meeting place = test::with_peer_timeout(test::one_tcp_lane(), 2s);
+  place.client.connect_timeout = 100s;
+  ur::context away;
+  ur::context running;
+  ur::listener listening = ur::listen(away, place.address, place.server);
+  const std::string address = listening.addresses().front();
+  const auto accept = [&](ur::task_handle<ur::channel>& connecting) {
+    auto accepting = away.start(listening.accept());
+    REQUIRE(test::becomes_true([&] { return connecting.test() + accepting.test() == 2; }));
+    return test::channel_pair{connecting.get(), accepting.get()};
+  };
+  auto first = running.start(ur::connect(running, address, place.client));
+  const test::channel_pair ends = accept(first);
+  auto second = running.start(ur::connect(running, address, place.client));
+
+  const auto answer_size = [&](const ur::detail::session_token& token) {
+    ur::socket caller = running.run(ur::socket::connect(running, address));
+    REQUIRE(message{message::kind::query, false, token}.try_send(caller.native_handle()));
+    std::array<std::byte, message::size> answer{};
+    const auto size = running.run(ur::attempt(ur::with_timeout(caller.recv_some(answer), 20s)));
+    CHECK((size.code() != ur::errc::timed_out));
+    return size ? size.value() : 0;
+  };
+  ur::detail::session_token token = ur::detail::internal::state(ends.client)->token();
+  CHECK(answer_size(token) == message::size);
+  ++token.secret[1];
+  CHECK(answer_size(token) == 0);
+  CHECK(accept(second).server.peer_id() == "client");
+}
