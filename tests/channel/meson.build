@@ -12,6 +12,7 @@ channel_tests = executable(
   'lists_test.cpp',
   'liveness_test.cpp',
   'matching_test.cpp',
+  'mtu_test.cpp',
   'peer_test.cpp',
   'replug_test.cpp',
   'reset_test.cpp',

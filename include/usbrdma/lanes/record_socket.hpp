@@ -28,6 +28,7 @@ T random_value() {
 class record_socket {
  public:
   static constexpr std::uint32_t max_record = 64 * 1024;
+  static constexpr std::size_t head_size = 2 * sizeof(std::uint32_t);
 
   explicit record_socket(shared_socket socket) : socket_(std::move(socket)) {}
 

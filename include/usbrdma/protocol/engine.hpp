@@ -97,6 +97,9 @@ class engine : immovable {
   /// Ends the channel because the host found a note from the peer to be invalid.
   void reject(std::string_view fault) noexcept { lifecycle_.end(errc::protocol_error, fault); }
 
+  /// Ends the channel because the host has found that no lane to the peer is of any use.
+  void give_up(std::string_view cause) noexcept { lifecycle_.end(errc::peer_lost, cause); }
+
   void send_note(const_bytes note) {
     ensure(note.size() <= limits::eager_message, "a note fits a segment");
     parts_.stream.put(frame::note{}, note);

@@ -128,6 +128,9 @@ class lane : immovable {
   /// process is doing. It is asked only after a long silence.
   virtual bool reaches_far_end() const noexcept { return false; }
 
+  /// Whether the same bytes have been sent several times, and the far end has not taken them.
+  virtual bool resends_in_vain() const noexcept { return false; }
+
   /// The keys of the region that holds `memory`, or null if it has to go through the pipe for now.
   virtual const registration* registration_for(const_bytes /*memory*/,
                                                region_use /*use*/) noexcept {

@@ -10,6 +10,7 @@
 #include <usbrdma/channel/detail/heartbeat/set.hpp>
 #include <usbrdma/channel/detail/lane_table.hpp>
 #include <usbrdma/channel/detail/setup/handshake.hpp>
+#include <usbrdma/channel/detail/stall_detector.hpp>
 #include <usbrdma/io/detail/loop/posted_call.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
@@ -90,6 +91,10 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
     record.may_carry = may_carry;
   }
 
+  /// What may be keeping lanes from opening, for the error if the peer is lost before one does.
+  void suspect(std::string obstacle) noexcept { obstacle_ = std::move(obstacle); }
+  const std::string& obstacle() const noexcept { return obstacle_; }
+
   std::optional<std::string> take_note() noexcept { return std::exchange(note_, {}); }
 
  private:
@@ -105,12 +110,15 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
     if (has_ended()) return;
     heartbeats_.on_tick();
     absence_warning_.check(protocol(), peer_name_);
+    stalls_.check(protocol(), loop().now());
   }
 
   void on_session_up(const lane_session& which) noexcept override {
     lane_record* record = lanes_.find(which.id());
     if (record == nullptr) return;
     record->proven = true;
+    obstacle_.clear();
+    stalls_.on_session_up(loop().now());
     if (std::exchange(record->has_been_up, true)) ++record->info.recoveries;
     log(log_level::info, "lane ", record->info.name, " to ", peer_name_, " is up");
     update_states();
@@ -122,6 +130,7 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
     record->session_id = 0;
     if (std::exchange(record->proven, false)) {
       lane_table::add_session_stats(record->info, which);
+      stalls_.on_session_down(which, protocol().sessions(), loop().now());
       // A reset gets no warning: a peer that exits resets its lanes, and pending operations report
       // the exit.
       const bool deserves_warning = protocol().status() == engine::state::open &&
@@ -178,6 +187,8 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
   std::shared_ptr<void> kept_;
   std::optional<std::string> note_;
   absence_warning absence_warning_{settings_.peer_timeout};
+  std::string obstacle_;
+  stall_detector stalls_{settings_.peer_timeout};
   engine_driver driver_;
   heartbeat_set heartbeats_;
 };

@@ -48,7 +48,9 @@ inline std::string describe_mismatch(const request& recv) {
 /// For a step that failed because the channel has ended.
 inline error explain_end(const std::string& step, connection& channel, errc code) {
   const char* lead = code == errc::peer_lost ? ": the peer is lost: " : ": ";
-  return {code, concat(step, lead, channel.protocol().cause())};
+  const bool has_obstacle = code == errc::peer_lost && !channel.obstacle().empty();
+  return {code, concat(step, lead, channel.protocol().cause(),
+                       has_obstacle ? concat(". It seems that ", channel.obstacle()) : "")};
 }
 
 [[gnu::cold]] inline error explain(const request& failed, connection& channel) {

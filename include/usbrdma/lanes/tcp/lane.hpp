@@ -64,6 +64,13 @@ class tcp_lane final : public lane, source, readiness_listener, tcp_batch::reade
            state.tcpi_state == TCP_ESTABLISHED && state.tcpi_unacked == 0 && state.tcpi_probes == 0;
   }
 
+  bool resends_in_vain() const noexcept override {
+    tcp_info state{};
+    socklen_t size = sizeof state;
+    return ::getsockopt(socket_.get(), IPPROTO_TCP, TCP_INFO, &state, &size) == 0 &&
+           state.tcpi_retransmits >= 3;
+  }
+
   bool fence() noexcept override {
     if (!socket_) return true;
     watch_.reset();

@@ -9,6 +9,7 @@
 
 #include <usbrdma/io/detail/net/arrival.hpp>
 #include <usbrdma/io/detail/net/outward_interfaces.hpp>
+#include <usbrdma/io/detail/net/packet_size.hpp>
 #include <usbrdma/lanes/tcp/lane.hpp>
 #include <usbrdma/lanes/tcp/pairing.hpp>
 
@@ -111,10 +112,12 @@ inline constexpr lane_kind_traits tcp_traits{
     .name_syntax = "INTERFACE",
 };
 
+/// With an `mtu` of zero, packets are as large as both interfaces allow.
 [[gnu::cold]] inline task<shared_socket> connect_by(event_loop& loop, const tcp_way& way,
-                                                    std::uint16_t port) {
+                                                    std::uint16_t port, unsigned mtu) {
   descriptor socket = open_socket(way.to.family());
   avoid_pacing(socket.get());
+  if (mtu != 0) limit_packets(socket.get(), way.to, mtu);
   if (!way.interface.empty()) bind_to_interface(socket.get(), way.interface);
   if (const int number = way.from ? try_bind(socket.get(), *way.from) : 0; number != 0) {
     throw system_failure(number, concat("cannot bind to ", way.from->host_text()));

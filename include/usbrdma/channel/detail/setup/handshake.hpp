@@ -10,6 +10,7 @@
 
 #include <usbrdma/channel/detail/settings.hpp>
 #include <usbrdma/channel/detail/setup/connection_view.hpp>
+#include <usbrdma/io/detail/net/packet_size.hpp>
 #include <usbrdma/lanes/record_socket.hpp>
 #include <usbrdma/protocol/wire.hpp>
 
@@ -96,14 +97,20 @@ class handshake {
   /// Known once the other side's request or reply has come.
   tcp_path path() const noexcept { return path_; }
 
-  /// The connecting side's half. Yields the reply.
-  [[gnu::cold]] task<record_reader> send_request(std::string request) {
+  /// The start of the connecting side's half. Once it ends, a full packet has crossed each way.
+  [[gnu::cold]] task<> introduce() {
     view_.emplace(records_.socket()->get("connect"));
     const record_writer ours = introduction();
     co_await records_.send(ours);
     record_reader theirs = co_await records_.receive();
     read_introduction(theirs);
     transcript_.put(ours.data()).put(theirs.data());
+    is_introduced_ = true;
+  }
+
+  /// The connecting side's half, or the rest of it. Yields the reply.
+  [[gnu::cold]] task<record_reader> send_request(std::string request) {
+    if (!is_introduced_) co_await introduce();
     const record_writer signed_request = sign("request", request);
     co_await records_.send(signed_request);
     record_reader reply = co_await records_.receive();
@@ -136,7 +143,13 @@ class handshake {
     record_writer record;
     record.put(magic).put(wire_version).put(feature::all);
     record.put(static_cast<std::uint8_t>(key_ ? 1 : 0));
-    return record.put(random_value<std::array<std::uint64_t, 4>>());
+    record.put(random_value<std::array<std::uint64_t, 4>>());
+    // Fill a packet, so that no handshake succeeds on a path that drops the large ones.
+    const std::optional<packet_sizes> sizes = packet_sizes_of(records_.socket()->get("handshake"));
+    const std::size_t used =
+        record_socket::head_size + record.data().size() + sizeof(std::uint32_t);
+    if (sizes && sizes->payload > used) record.put(std::string(sizes->payload - used, '\0'));
+    return record;
   }
 
   // The accepting side sends these errors to its peer, so their texts must suit either end.
@@ -185,6 +198,7 @@ class handshake {
   std::optional<connection_view> view_;
   tcp_path path_ = tcp_path::direct;
   std::uint64_t features_ = 0;
+  bool is_introduced_ = false;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

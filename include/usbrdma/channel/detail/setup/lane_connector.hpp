@@ -105,7 +105,8 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
   }
 
   void note_attempt(route& way, unsigned variant, const result<>& outcome) {
-    wires_changed_ |= !way.ways.empty() && (!way.tried || way.is_failing() == outcome.has_value());
+    wires_changed_ |=
+        way.is_found_interface() && (!way.tried || way.is_failing() == outcome.has_value());
     way.failing_since = outcome ? never : std::min(way.failing_since, clock::now());
     if (outcome) {
       way.variant = 0;
@@ -229,6 +230,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
     remark(channel_->settings().lanes.describe());
     for (const lane_kind_traits& each : lane_kinds) remark(problem_with(each.kind));
     remark(channel_->protocol().cause());
+    remark(channel_->obstacle());
     for (const route& each : routes_.all()) {
       const std::string name = lane_name(each.ends.local);
       if (routes_.is_open(each))

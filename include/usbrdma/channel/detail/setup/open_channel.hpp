@@ -78,9 +78,25 @@ inline std::vector<std::string> split_addresses(std::span<const std::string> lis
   co_return opened;
 }
 
-inline error explain_handshake_failure(const error& failure, const socket_address& far) {
+/// The first connection carries no data, so it keeps to packets that cross any path.
+inline task<shared_socket> connect_first(event_loop& loop, std::vector<socket_address> addresses) {
+  const auto connect_to = [&loop](socket_address to) -> task<shared_socket> {
+    const tcp_way way{{}, {}, to};
+    co_return co_await connect_by(loop, way, to.port(), least_mtu);
+  };
+  return race_addresses(std::move(addresses), std::chrono::milliseconds(25), connect_to);
+}
+
+[[gnu::cold]] inline error explain_handshake_failure(const error& failure,
+                                                     const socket_address& far,
+                                                     const pollable& socket) {
   const std::string step = concat("cannot connect to ", far.text());
-  if (failure.code() == errc::cancelled) return cancellation(concat(step, ": the handshake"));
+  if (failure.code() == errc::cancelled) {
+    const auto sizes = socket.is_open() ? packet_sizes_of(socket.get("connect")) : std::nullopt;
+    if (!sizes || !sizes->any_unacknowledged) return cancellation(concat(step, ": the handshake"));
+    return cancellation(
+        concat(step, ": the handshake (", describe_lost_packets(far, sizes->whole), ")"));
+  }
   if (failure.code() == errc::closed || failure.code() == errc::connection_reset) {
     return error(errc::connection_reset,
                  concat(step, ": it hung up during the handshake. Is it a usbrdma listener?"));
@@ -107,7 +123,7 @@ inline error explain_handshake_failure(const error& failure, const socket_addres
   if (names.empty()) throw error(*first_failure);
   shared_socket socket;
   try {
-    socket = co_await connect_to_any(loop, std::move(candidates), std::chrono::milliseconds(25));
+    socket = co_await connect_first(loop, std::move(candidates));
   } catch (const error& failure) {
     throw failure.code() == errc::cancelled ? failure : first_failure.value_or(failure);
   }
@@ -115,9 +131,9 @@ inline error explain_handshake_failure(const error& failure, const socket_addres
   auto find_interfaces = [names, far] { return ways_to(names, far); };
   std::vector<tcp_way> given = co_await offload(std::move(find_interfaces), "listing interfaces");
   try {
-    co_return co_await open_over(std::move(socket), std::move(given), std::move(settings));
+    co_return co_await open_over(socket, std::move(given), std::move(settings));
   } catch (const error& failure) {
-    throw explain_handshake_failure(failure, far);
+    throw explain_handshake_failure(failure, far, *socket);
   }
 }
 

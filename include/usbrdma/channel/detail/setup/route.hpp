@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <usbrdma/channel/detail/connection.hpp>
+#include <usbrdma/channel/detail/setup/mtu_search.hpp>
 #include <usbrdma/channel/detail/setup/remote_endpoints.hpp>
 #include <usbrdma/core/result.hpp>
 #include <usbrdma/io/timeout.hpp>
@@ -53,6 +54,8 @@ struct route {
   unsigned variant = 0;
   bool first_variant_works = false;
   bool prefers_spare_port = false;
+  /// For TCP: the largest packets that cross, or zero while no smaller ones have been needed.
+  unsigned mtu = 0;
 
   std::string last_failure;
   std::weak_ptr<const heartbeat_connection> heartbeat;
@@ -74,7 +77,9 @@ class route_opener {
     const bool allowed = channel_->settings().lanes.allows(ends.local.kind, ends.local.name);
     record_writer request = request_for(purpose::lane, ends);
     request.put(session_id).put(static_cast<std::uint8_t>(allowed)).put(remote_->revision());
-    joined accepted = co_await join(path, std::move(ways), request.data());
+    unsigned mtu = ends.local.kind == control_kind ? path.mtu : least_mtu;
+    joined accepted = co_await join(path, std::move(ways), request.data(), mtu);
+    if (ends.local.kind == control_kind) path.mtu = mtu;
     const bool may_carry = accepted.reply.get<std::uint8_t>("data flag", 1) != 0;
     const std::string far_name = printable(accepted.reply.get_text("endpoint name"));
     if (!accepted.reply.at_end())
@@ -93,7 +98,7 @@ class route_opener {
       set_abortive(accepted.records.socket()->get("dial"), false);
     if (!opened && opened.code() != errc::cancelled) {
       static_cast<void>(
-          co_await attempt(with_timeout(accepted.records.refuse(opened.error()), connect_limit)));
+          co_await attempt(with_timeout(accepted.records.refuse(opened.error()), refusal_limit)));
     }
 
     channel_->attach(session_id, std::move(opened).value(), ends, may_carry, far_name);
@@ -101,13 +106,14 @@ class route_opener {
 
   [[gnu::cold]] task<> open_heartbeat(route& path) {
     const record_writer request = request_for(purpose::heartbeat, path.ends);
-    const joined accepted = co_await join(path, path.ways, request.data());
+    unsigned mtu = least_mtu;
+    const joined accepted = co_await join(path, path.ways, request.data(), mtu);
     path.heartbeat = channel_->heartbeats().add(accepted.records.socket()->release(),
                                                 heartbeat_role::active, accepted.path);
   }
 
  private:
-  static constexpr duration connect_limit = std::chrono::milliseconds(400);
+  static constexpr duration refusal_limit = std::chrono::milliseconds(400);
   static constexpr duration handshake_limit = std::chrono::seconds(5);
 
   struct joined {
@@ -125,12 +131,9 @@ class route_opener {
   }
 
   [[gnu::cold]] task<joined> join_at(const tcp_way& way, std::uint16_t port,
-                                     const std::string& request) {
-    const shared_socket socket =
-        co_await with_timeout(connect_by(channel_->loop(), way, port), connect_limit);
-    // If we give up half way, the peer must not take the close for the end of this process.
-    set_abortive(socket->get("connect"), true);
-    handshake handshaker(socket, channel_->settings().key);
+                                     const std::string& request, unsigned& mtu) {
+    mtu_search search(*channel_, way, port);
+    handshake handshaker = co_await with_timeout(search.run(mtu), handshake_limit);
     record_reader reply = co_await with_timeout(handshaker.send_request(request), handshake_limit);
     co_return joined{handshaker.records(), std::move(reply), handshaker.path()};
   }
@@ -138,13 +141,16 @@ class route_opener {
   /// A firewall may pass only the listener's port, and the listener may have closed. So each way is
   /// tried at the port that worked last, and at the other if that one refuses. Silence is most
   /// often a dead cable, so after that the other port waits for the next attempt.
-  [[gnu::cold]] task<joined> join(route& path, std::vector<tcp_way> ways, std::string request) {
+  ///
+  /// `mtu` is as in `mtu_search::run`. A connection that carries no data asks for `least_mtu`.
+  [[gnu::cold]] task<joined> join(route& path, std::vector<tcp_way> ways, std::string request,
+                                  unsigned& mtu) {
     std::optional<error> first_failure;
     for (const tcp_way& way : ways) {
       const std::uint16_t listener = way.to.port() != 0 ? way.to.port() : ports_.listener;
       for (const bool spare : {path.prefers_spare_port, !path.prefers_spare_port}) {
         try {
-          joined accepted = co_await join_at(way, spare ? ports_.spare : listener, request);
+          joined accepted = co_await join_at(way, spare ? ports_.spare : listener, request, mtu);
           path.prefers_spare_port = spare;
           for (const std::uint16_t port : {listener, ports_.spare})
             channel_->heartbeats().add_address(way.interface, way.to.with_port(port));

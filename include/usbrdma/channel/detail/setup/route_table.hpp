@@ -115,6 +115,7 @@ class route_table {
         if (known == nullptr) fresh.push_back(known = &routes_.emplace_back());
         if (each.kind == control_kind) known->ways = control_transport::ways_for(ends);
         if (known->ends.local != ends.local || known->ends.remote != ends.remote) {
+          known->mtu = 0;
           known->variant = 0;
           known->first_variant_works = false;
         }
@@ -178,10 +179,13 @@ class route_table {
     if (!given.was_replaced) return true;
     if (channel_->lanes().any_carries()) return false;
     const std::optional<socket_address> source = source_toward(given.ways.front().to);
-    return source && !any_to_it([&](const route& other) {
-             return has_been_up(other) &&
-                    std::ranges::count(other.ways, source, &tcp_way::from) != 0;
-           });
+    if (!source) return false;
+    const auto starts_there = [&](const tcp_way& way) {
+      return way.from->host() == source->host();
+    };
+    return !any_to_it([&](const route& other) {
+      return has_been_up(other) && std::ranges::any_of(other.ways, starts_there);
+    });
   }
 
   /// Leaves out the link-local pairings of interfaces that a subnet has paired, unless that pairing

@@ -1,0 +1,112 @@
+#include "channel/wiring.hpp"
+
+namespace {
+
+/// Drops, with no ICMP error, the packets that reach `host` and match `rule`.
+void drop_at(const test::hosts& bed, int host, const std::string& rule) {
+  bed(ur::detail::concat("exec ", host,
+                         " nft 'add table inet hole; add chain inet hole in { type filter hook "
+                         "input priority 0; }; add rule inet hole in ",
+                         rule, " drop'"));
+}
+
+/// A virtual cable would carry many packets as one.
+void send_packets_singly(const test::hosts& bed) {
+  for (const int host : {0, 1}) test::ip(bed, host, "link set cable0 gso_max_segs 1");
+}
+
+test::meeting impatient_meeting() {
+  test::meeting place("10.88.0.2:7471", "");
+  place.client.peer_timeout = place.server.peer_timeout = 2s;
+  place.client.connect_timeout = 2s;
+  return place;
+}
+
+void check_names_mtu(const test::traffic::end& side, ur::errc code) {
+  REQUIRE(side.failure);
+  const std::string what = side.failure->what();
+  INFO(what);
+  CHECK(side.failure->code() == code);
+  CHECK(what.find("Check the MTU") != std::string::npos);
+}
+
+}  // namespace
+
+TEST_CASE("where large packets vanish in either direction, the largest usual size is found") {
+  if (!test::hosts::available()) return;
+  for (const auto& [host, most, used] : {std::tuple(1, 1500, 1500), std::tuple(0, 1492, 1400)}) {
+    CAPTURE(host);
+    const test::hosts bed("up 500mbit");
+    send_packets_singly(bed);
+    drop_at(bed, host, "meta length gt " + std::to_string(most));
+    test::warnings logged;
+    test::traffic run(bed);
+    CHECK(run.flows(2));
+    CHECK(run.lane("tcp:cable0").recoveries == 0);
+    run.finish();
+    CHECK(logged.count(ur::detail::concat("using packets of ", used, " bytes")) == 1);
+  }
+}
+
+TEST_CASE("a lane whose large packets start to vanish rejoins with smaller ones") {
+  if (!test::hosts::available()) return;
+  const test::hosts bed("up 500mbit");
+  send_packets_singly(bed);
+  test::meeting place("10.88.0.2:7471", "");
+  place.client.peer_timeout = place.server.peer_timeout = 8s;
+  test::traffic run(bed, place);
+  REQUIRE(run.flows(1));
+  test::warnings logged;
+  drop_at(bed, 0, "meta length gt 1300");
+  CHECK(run.flows());
+  CHECK(logged.count("using packets of 1280 bytes") == 1);
+  CHECK(run.lanes().size() == 1);
+  run.finish();
+}
+
+TEST_CASE("a lost packet is not taken for too small an MTU") {
+  if (!test::hosts::available()) return;
+  const test::hosts bed("up 500mbit");
+  // The first full packet of each connection is lost, which takes TCP 200 ms to mend.
+  send_packets_singly(bed);
+  drop_at(bed, 1, "ct original packets 3 meta length 9000");
+  test::warnings logged;
+  test::traffic run(bed);
+  CHECK(run.flows(1));
+  run.finish();
+  CHECK(logged.count("using packets") == 0);
+}
+
+TEST_CASE("where no size passes, the error names the MTU") {
+  if (!test::hosts::available()) return;
+  const test::hosts bed("up 500mbit");
+  send_packets_singly(bed);
+  {
+    test::traffic run(bed, impatient_meeting());
+    REQUIRE(run.flows(1));
+    for (const int host : {0, 1}) drop_at(bed, host, "meta length gt 300");
+    REQUIRE(run.both_end());
+    check_names_mtu(run.client, ur::errc::peer_lost);
+  }
+  const test::traffic run(bed, impatient_meeting());
+  REQUIRE(test::becomes_true([&] { return run.client.over.load(); }));
+  check_names_mtu(run.client, ur::errc::timed_out);
+}
+
+TEST_CASE("lanes that connect but deliver nothing do not keep a peer alive") {
+  if (!test::hosts::available()) return;
+  for (const std::string layout : {"up 500mbit", "up 500mbit 500mbit"}) {
+    CAPTURE(layout);
+    const test::hosts bed(layout);
+    test::traffic run(bed, impatient_meeting());
+    REQUIRE(run.flows(1));
+    // Enough for a handshake and some pings, and for no more than one full packet.
+    drop_at(bed, 1, "ct original bytes gt 12000");
+    drop_at(bed, 0, "ct reply bytes gt 12000");
+    REQUIRE(run.both_end());
+    REQUIRE((run.client.failure && run.server.failure));
+    const bool client_knows =
+        std::string(run.client.failure->what()).find("MTU") != std::string::npos;
+    check_names_mtu(client_knows ? run.client : run.server, ur::errc::peer_lost);
+  }
+}
