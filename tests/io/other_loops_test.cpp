@@ -196,8 +196,11 @@ TEST_CASE("a foreign awaiter works through post, and aborts with a message on an
           if (test::becomes_true([&] { return suspended.load(); })) task.resume();
         };
         ur::task<> work = await_foreign(ctx, thread, directly, then_sleep);
-        if (in_child) ctx.run(ur::when_all(std::move(work), ctx.sleep(1h)));
-        if (!in_child) ctx.run(std::move(work));
+        if (in_child) {
+          ctx.run(ur::when_all(std::move(work), ctx.sleep(1h)));
+        } else {
+          ctx.run(std::move(work));
+        }
       }));
     }
   }

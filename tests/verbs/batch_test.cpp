@@ -138,6 +138,24 @@ MODEL_TEST("a batch costs one call, and on a card one completion") {
   }
 }
 
+MODEL_TEST("a batch of receives takes the slots that are free, though it needs more") {
+  fabric.add_cable({});
+  raw_ends ends(ctx, fabric, {.receive_depth = 4});
+  co_await ends.connect();
+  std::array<std::array<int, 1>, 5> buffers{};
+  std::array<ur::verbs::completion, 5> got{};
+  std::array<ur::verbs::batch, 2> receives;
+  for (std::size_t i = 0; i < buffers.size(); ++i) receives.at(i / 3).recv_any(buffers[i], got[i]);
+  const std::uint64_t before = fabric.calls(1).post_recv;
+  const auto send_all = [&]() -> ur::task<> {
+    co_await ctx.sleep(1ms);
+    CHECK(fabric.calls(1).post_recv - before == 2);
+    for (std::array<int, 1> value{1}; value[0] <= 5; ++value[0]) co_await ends.near.send(value);
+  };
+  co_await ur::when_all(ends.far.post(receives[0]), ends.far.post(receives[1]), send_all());
+  CHECK((buffers[3][0] == 4 && buffers[4][0] == 5));
+}
+
 MODEL_TEST("once a batch is stopped or refused half way, the device no longer has its buffers") {
   for (const model::family kind : std::array{model::family::roce, model::family::usb4}) {
     const int cable = fabric.add_cable({.kind = kind});

@@ -6,6 +6,8 @@ using test::raw_ends;
 
 DEVICES_TEST("a queue pair's options reach the device") {
   const test::scoped_variable overruled("USBRDMA_SERVICE_LEVEL", "5");
+  // In the guest, which rows of the GID table are filled depends on the tests that ran before.
+  const auto gid_index = cables.is_model() ? std::optional<std::uint32_t>(1) : std::nullopt;
   raw_ends ends(ctx, cables,
                 {.send_depth = 5,
                  .receive_depth = 300,
@@ -13,7 +15,7 @@ DEVICES_TEST("a queue pair's options reach the device") {
                  .receive_sges = 3,
                  .mtu = 512,
                  .psn = 0xff'fffe,
-                 .gid_index = 1,
+                 .gid_index = gid_index,
                  .service_level = 0,
                  .traffic_class = 104,
                  .hop_limit = 3,
@@ -32,7 +34,7 @@ DEVICES_TEST("a queue pair's options reach the device") {
   CHECK((is.cap.max_send_wr >= 5 && is.cap.max_recv_wr >= 300));
   CHECK((is.cap.max_send_sge >= 2 && is.cap.max_recv_sge >= 3));
   CHECK(is.path_mtu == IBV_MTU_512);
-  CHECK(is.ah_attr.grh.sgid_index == 1);
+  if (gid_index) CHECK(is.ah_attr.grh.sgid_index == *gid_index);
   CHECK(is.ah_attr.sl == 0);
   CHECK(is.ah_attr.grh.traffic_class == 104);
   if (cables.is_model()) CHECK(is.ah_attr.grh.hop_limit == 3);  // Linux puts in the route's.

@@ -368,7 +368,7 @@ class lane_session final : lane_sink, immovable {
   std::size_t fragment_count_ = 0;
   std::size_t extent_count_ = 0;
   std::size_t on_device_ = 0;
-  fifo<pending_read> reads_{64};
+  fifo<pending_read> reads_{256};
 
   lane_metrics metrics_;
   silence_detector silence_;
