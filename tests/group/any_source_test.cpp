@@ -48,19 +48,19 @@ ASYNC_TEST(
     CHECK((probed.source == 1 + (i % 2) && probed.size == 1 && taken.source == probed.source));
   }
 
-  std::vector<int> large(4 << 20);
+  const std::vector<int> large(100'000);
   std::vector<int> room(large.size());
   const std::array in{std::span(room).subspan(100), std::span(room).first(100)};
   const auto withdraw = [&]() -> ur::task<> {
-    co_await ur::when_any(worlds[1].peer(0).send(large), worlds[1].peer(0).recv_value<int>());
+    // The small send ends first, while the large one is still only offered.
+    ur::channel& first = worlds[1].peer(0);
+    co_await ur::when_any(first.send(large), first.send_value(0, ur::tag{1}));
+    co_await first.send_value(0, ur::tag{1});
+    co_await first.flush();
     co_await worlds[2].peer(0).send_value(9);
   };
-  const auto interrupt = [&]() -> ur::task<> {
-    co_await worlds[0].peer(1).probe();
-    co_await worlds[0].peer(1).send_value(0);
-  };
-  const auto ended = co_await ur::when_all(interrupt(), worlds[0].recv_any(in), withdraw());
-  CHECK((std::get<1>(ended).source == 2 && in[0][0] == 9));
+  const auto ended = co_await ur::when_all(worlds[0].recv_any(in), withdraw());
+  CHECK((std::get<0>(ended).source == 2 && in[0][0] == 9));
 }
 
 ASYNC_TEST("a receive from any rank reports a lost rank once, and fails when none is left") {
@@ -92,4 +92,22 @@ ASYNC_TEST("another rank's waiting messages do not hide a lost rank") {
   co_await test::fails(worlds[0].recv_any(in), ur::errc::peer_lost, "rank 2");
   co_await worlds[0].recv_any(in);
   CHECK(in[0] == 1);
+}
+
+ASYNC_TEST("ranks that send large messages at once do not mix them in a receive that waited") {
+  constexpr std::uint32_t size = 200'000;
+  const auto body = [&](ur::group& world) -> ur::task<> {
+    for (std::uint32_t round = 0; round < 10; ++round) {
+      std::vector<std::uint32_t> data = test::pattern_of(world.rank(), size, round);
+      if (world.rank() != 0) {
+        co_await world.barrier();
+        co_await world.peer(0).send(data);
+        continue;
+      }
+      const auto both = co_await ur::when_all(world.recv_any(data), world.barrier());
+      CHECK(data == test::pattern_of(std::get<0>(both).source, size, round));
+      for (int rest = 0; rest < 2; ++rest) co_await world.recv_any(data);
+    }
+  };
+  co_await test::on_ranks(ctx, 4, body, "tcp");
 }
