@@ -5,8 +5,10 @@ executable(
   'programs/workloads/main.cpp',
   'programs/workloads/absence.cpp',
   'programs/workloads/cost.cpp',
+  'programs/workloads/ping_pong.cpp',
   'programs/workloads/soak.cpp',
   'programs/workloads/stream.cpp',
+  'programs/workloads/token.cpp',
   include_directories: '../apps/cli',
   dependencies: own_dep,
 )

@@ -55,9 +55,12 @@ def bulk(size: int, expected: float) -> Measure:
     return lambda trial: {"Gb/s": gigabits(trial, size, expected)}
 
 
-def latency(trial: Trial) -> dict[str, float]:
-    figures = perftest(trial, "tag_lat", 64, int(trial.seconds * 70_000), over_tcp(trial))
-    return {"p50 µs": figures.median_microseconds}
+def latency(size: int) -> Measure:
+    def measure(trial: Trial) -> dict[str, float]:
+        count = int(trial.seconds / (14e-6 + size / 2e9))
+        return {"p50 µs": perftest(trial, "tag_lat", size, count, over_tcp(trial)).median_microseconds}
+
+    return measure
 
 
 def message_rate(trial: Trial) -> dict[str, float]:

@@ -28,7 +28,7 @@ def urgent(trial: Trial) -> dict[str, float]:
 
 ROWS = [
     Row("small/latency", "64 B one way over TCP", cables=["open"],
-        contenders={"usbrdma": latency, "ucx": ucx.latency, "socket": sockets.latency},
+        contenders={"usbrdma": latency, "ucx": ucx.latency(64), "socket": sockets.latency},
         targets=[Target("usbrdma", "p50 µs", "<=", 1, ["ucx"]),
                  Target("usbrdma", "p50 µs", "<=", 1.15, ["socket"])]),
     Row("small/rate", "64 B messages from 64 senders on one channel, over TCP", cables=["open"],

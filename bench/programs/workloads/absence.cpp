@@ -117,14 +117,8 @@ ur::task<> absent_channel(side& self) {
 
 /// A write is complete when its bytes are in place, so the listener answers each with a byte.
 ur::task<> absent_socket(side& self) {
-  std::optional<ur::socket> connection;
-  if (self.calling) {
-    connection.emplace(co_await ur::socket::connect(self.ctx, self.address));
-  } else {
-    ur::acceptor listening(self.ctx, self.address);
-    connection.emplace(co_await listening.accept());
-  }
-  const int socket = connection->native_handle();
+  const ur::socket connection = co_await self.open_socket();
+  const int socket = connection.native_handle();
   std::vector<std::byte> memory(write_size);
   std::byte answer{};
   std::vector<seconds> times;

@@ -17,7 +17,10 @@ int main(int argc, char** argv) {
                                                            {"crowd", crowd},
                                                            {"soak", soak},
                                                            {"absent-channel", absent_channel},
-                                                           {"absent-socket", absent_socket}};
+                                                           {"absent-socket", absent_socket},
+                                                           {"ping-pong", ping_pong},
+                                                           {"token-channel", token_on_channel},
+                                                           {"token-socket", token_on_socket}};
   const std::vector<std::string> words(argv + 1, argv + argc);
   if (words.size() < 4 || !known.contains(words[0])) {
     std::fputs("usage: workloads NAME call|listen ADDRESS SECONDS [NUMBER...]\n", stderr);

@@ -41,6 +41,13 @@ struct side {
     co_return co_await listener->accept();
   }
 
+  /// A plain connection instead.
+  ur::task<ur::socket> open_socket() {
+    if (calling) co_return co_await ur::socket::connect(ctx, address);
+    ur::acceptor listening(ctx, address);
+    co_return co_await listening.accept();
+  }
+
   steady::time_point deadline() const {
     return steady::now() + std::chrono::duration_cast<steady::duration>(length);
   }
@@ -70,5 +77,8 @@ ur::task<> crowd(side& self);
 ur::task<> soak(side& self);
 ur::task<> absent_channel(side& self);
 ur::task<> absent_socket(side& self);
+ur::task<> ping_pong(side& self);
+ur::task<> token_on_channel(side& self);
+ur::task<> token_on_socket(side& self);
 
 }  // namespace workloads
