@@ -56,8 +56,9 @@ class script {
   }
 
   void send_frame(const port& over) {
-    const auto kind = static_cast<frame_kind>(1 + input_.below(15));
-    constexpr std::array<std::size_t, 16> words_in{0, 3, 6, 4, 2, 1, 2, 1, 2, 1, 3, 5, 1, 1, 1, 1};
+    const auto kind = static_cast<frame_kind>(1 + input_.below(16));
+    constexpr std::array<std::size_t, 17> words_in{0, 3, 6, 4, 2, 1, 2, 1, 2,
+                                                   1, 3, 5, 1, 1, 1, 1, 6};
     std::vector<std::uint64_t> words(words_in.at(static_cast<std::size_t>(kind)));
     for (std::uint64_t& word : words) word = number();
     const std::size_t tail = kind == frame_kind::message ? size() / 2 : 0;

@@ -7,7 +7,7 @@
 namespace rig {
 namespace {
 
-constexpr std::size_t large = 100'000;
+constexpr std::size_t large = 200'000;
 
 /// An engine with a TCP-like lane, a grant in the middle of some memory, and a receive that waits.
 struct victim {
@@ -111,7 +111,7 @@ TEST_CASE("a bad packet header ends the channel, and the error names the field")
 TEST_CASE("a segment that is empty, oversized, misplaced or repeated is refused") {
   constexpr packet_kind segment = packet_kind::segment;
   is_refused("segment size", {.kind = segment});
-  is_refused("segment size", {.kind = segment, .size = limits::segment_bytes + 8});
+  is_refused("segment size", {.kind = segment, .size = limits::longest_segment + 8});
   is_refused("segment position", {.kind = segment, .size = 16, .offset = limits::stream_bytes - 8});
   is_refused("segment position", {.kind = segment, .size = 16, .offset = UINT64_MAX - 7});
   is_refused("segment number", {.kind = segment, .size = 8, .id = limits::segments});
@@ -138,7 +138,7 @@ TEST_CASE("a frame that is cut short, oversized or unknown is refused") {
       side.peer.send_frame(side.lane, static_cast<frame_kind>(i + 1), bytes_of(std::uint32_t{0}));
     });
   }
-  frame_is_refused("size of a small message", frame::message{}, limits::eager_message + 1);
+  frame_is_refused("size of a small message", frame::message{}, limits::long_message + 1);
   frame_is_refused("key", frame::accept{}, sizeof(session_rkey) - 1);
   frame_is_refused("count of keys", frame::accept{},
                    (limits::direct_sessions + 1) * sizeof(session_rkey));
@@ -170,6 +170,21 @@ TEST_CASE("a peer cannot go beyond its credit, or make replies pile up") {
     side.use_up_offers();
     for (int i = 0; i < 2; ++i) side.say(frame::want{{.tag = 5}, 1});
   });
+}
+
+TEST_CASE("chunks that overtake their offer stay within the receive, and within the message") {
+  const auto push = [](victim& side, std::uint64_t offset) {
+    const std::uint64_t id = side.peer.submit(request_params::kind::recv, 2 * large).transfer_id;
+    side.packet({.kind = packet_kind::chunk, .size = 8, .id = id, .offset = offset});
+  };
+  is_refused("range of a chunk", [&](victim& side) { push(side, 2 * large); });
+  is_refused("range of a chunk", [&](victim& side) {
+    push(side, large);
+    CHECK_FALSE(side.waiting.finished);
+    side.offer(1);
+  });
+  frame_is_refused("ready frame", frame::ready{{}, {}, large, 1, 1});
+  frame_is_refused("ready frame", frame::ready{{}, {}, large, 0, 0});
 }
 
 TEST_CASE("a chunk cannot reach beyond its message") {

@@ -4,6 +4,7 @@ protocol = executable(
   'absent_peer_test.cpp',
   'bad_input_test.cpp',
   'ending_test.cpp',
+  'ready_test.cpp',
   'urgency_test.cpp',
   dependencies: test_support,
 )

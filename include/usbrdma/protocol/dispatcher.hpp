@@ -28,14 +28,18 @@ class dispatcher final : public session_events, immovable {
         const auto header = take<frame::accept>(body, "accept frame");
         return parts_->sends.on(header, body);
       }
+      case frame_kind::offer: {
+        const auto header = take<frame::offer>(body, "offer frame");
+        return parts_->receives.on(header, body);
+      }
       case frame_kind::note: take<frame::note>(body, "note frame"); return host_->on_note(body);
-      case frame_kind::offer: return parts_->receives.on(take<frame::offer>(body, "offer frame"));
       case frame_kind::withdraw:
         return parts_->receives.on(take<frame::withdraw>(body, "withdraw frame"));
       case frame_kind::stopped:
         return parts_->receives.on(take<frame::stopped>(body, "stopped frame"));
       case frame_kind::blocked:
         return parts_->receives.on(take<frame::blocked>(body, "blocked frame"));
+      case frame_kind::ready: return parts_->sends.on(take<frame::ready>(body, "ready frame"));
       case frame_kind::done: return parts_->sends.on(take<frame::done>(body, "done frame"));
       case frame_kind::stop: return parts_->sends.on(take<frame::stop>(body, "stop frame"));
       case frame_kind::credit: return parts_->sends.on(take<frame::credit>(body, "credit frame"));

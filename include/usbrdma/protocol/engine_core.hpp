@@ -32,6 +32,7 @@ template <class T>
 class grace_list {
  public:
   bool empty() const noexcept { return waiting_.empty(); }
+  static bool is_waiting(const grace_entry& item) noexcept { return item.linked(); }
 
   void add(T& item, time_point now) noexcept {
     if (is_waiting(item)) return;
@@ -49,8 +50,6 @@ class grace_list {
   }
 
  private:
-  static bool is_waiting(const grace_entry& item) noexcept { return item.linked(); }
-
   list<T, grace_entry> waiting_;
 };
 

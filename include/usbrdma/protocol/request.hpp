@@ -83,7 +83,8 @@ class request : public request_params,
 
   stage where = stage::fresh;
   bool cancelled = false;
-  /// False for a receive that ends as cancelled if its message is withdrawn, and takes no other.
+  /// False for one of several receives, on different channels, that compete for one buffer. It ends
+  /// as cancelled if its message is withdrawn, and takes no other.
   bool rematches = true;
   std::uint64_t serial = 0;  // Its place in the order of submission.
 
@@ -91,7 +92,7 @@ class request : public request_params,
   union {
     std::uint64_t segment = 0;     // A copied send: the number of the segment that holds it.
     std::uint64_t offer_id;        // A moving send.
-    std::uint64_t transfer_id;     // A moving receive.
+    std::uint64_t transfer_id;     // A moving receive, or a posted one that was announced.
     transfer* rma_transfer;        // A moving write or read.
     std::uint64_t flush_segments;  // A waiting flush: how many segments the peer must acknowledge.
   };

@@ -24,16 +24,22 @@ inline constexpr std::uint16_t wire_version = 1;
 /// What releases have added to this wire version, as the bits of the handshake. A channel uses
 /// those that both its ends have.
 namespace feature {
+/// `ready` frames, offers that name their transfer, and messages of up to `limits::long_message`.
+inline constexpr std::uint64_t no_round_trip = std::uint64_t{1} << 0;
 /// The accepting side answers liveness queries at its ports.
 inline constexpr std::uint64_t liveness_queries = std::uint64_t{1} << 8;
-inline constexpr std::uint64_t all = liveness_queries;
+inline constexpr std::uint64_t all = no_round_trip | liveness_queries;
 }  // namespace feature
 
 namespace limits {
 
-/// The largest message that is sent before its receive is known to be there: 32 KiB, and a
+/// Messages up to this size are sent before their receives are known to be there: 32 KiB, and a
 /// little for a header of the application's own.
 inline constexpr std::size_t eager_message = (std::size_t{32} << 10) + 256;
+/// So are these, while few are in flight and their copies take less time than a round trip.
+inline constexpr std::size_t long_message = (std::size_t{128} << 10) + 256;
+/// Up to this size, the copies also take less time than a transfer's acknowledgement.
+inline constexpr std::size_t cheaply_copied = (std::size_t{64} << 10) + 256;
 /// Eager credit is counted in blocks, and each message takes at least one.
 inline constexpr std::size_t eager_block = 256;
 inline constexpr std::size_t eager_blocks = 8192;
@@ -42,9 +48,14 @@ inline constexpr std::size_t offers = 4096;
 /// Further offers that it holds, to let through the one that a masked receive waits for.
 inline constexpr std::size_t extra_offers = std::size_t{1} << 18;
 inline constexpr std::size_t wanted_tags = std::size_t{1} << 20;
+/// The largest message that is pushed to a `ready` receive. Beside a larger one a round trip is
+/// nothing, and if the receive has been cancelled the bytes are sent in vain.
+inline constexpr std::size_t pushed_message = std::size_t{4} << 20;
 
 inline constexpr std::size_t stream_bytes = std::size_t{1} << 20;
 inline constexpr std::size_t segment_bytes = std::size_t{64} << 10;
+/// A segment is longer than that only if it holds one long message.
+inline constexpr std::size_t longest_segment = long_message + 64;
 inline constexpr std::size_t segments = 1024;
 
 inline constexpr std::size_t chunk_bytes = std::size_t{1} << 20;
@@ -139,6 +150,7 @@ enum class frame_kind : std::uint8_t {
   revoked,
   note,
   close,
+  ready,
 };
 
 struct frame_header {
@@ -167,7 +179,7 @@ struct message {
   type_code type;
 };
 
-/// A message that waits at the sender.
+/// A message that waits at the sender. If it is being pushed, the tail is the `ready` transfer.
 struct offer {
   static constexpr frame_kind kind = frame_kind::offer;
   match_key key;
@@ -183,6 +195,18 @@ struct accept {
   std::uint64_t offer;
   std::uint64_t transfer;
   std::uint64_t address;
+};
+
+/// A receive waits for the first message with `key` after the `seen` messages and offers that have
+/// arrived. If that one is offered, its chunks may go to `transfer` without waiting for an
+/// `accept`.
+struct ready {
+  static constexpr frame_kind kind = frame_kind::ready;
+  match_key key;
+  type_code type;
+  std::uint64_t capacity;
+  std::uint64_t transfer;
+  std::uint64_t seen;
 };
 
 /// The receiver is finished with an offer.

@@ -155,7 +155,7 @@ class flow : immovable {
     message& which = messages_[number];
     which.rank = ++completed_;
     if (!which.delivered) ++owed_;
-    world_->check(which.delivered || which.size <= limits::eager_message,
+    world_->check(which.delivered || which.size <= limits::long_message,
                   "a large send completed before its receive");
   }
 

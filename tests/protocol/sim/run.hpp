@@ -18,7 +18,7 @@ class run : immovable {
     network_.connect(hosts_[0], hosts_[1]);
     network_.follow_up_faults = odds(3, 12);
     for (host& from : hosts_) {
-      for (const std::size_t largest : {std::size_t{300}, limits::eager_message + 4096, large_}) {
+      for (const std::size_t largest : {std::size_t{300}, medium_, large_}) {
         const auto how = static_cast<flow::mode>(rng().below(3));
         flows_.emplace_back(world_, memory_, from, other(from), flows_.size() % 3, largest, how);
       }
@@ -211,6 +211,7 @@ class run : immovable {
   std::deque<window> windows_;
 
   std::size_t large_ = rng().spread(40 << 10, rng().one_in(64) ? user_memory::largest : 256 << 10);
+  std::size_t medium_ = (rng().one_in(3) ? limits::long_message : limits::eager_message) + 4096;
   std::uint64_t faults_ = odds(1, 15);
   std::uint64_t cancels_ = odds(1, 7);
   std::uint64_t one_sided_ = odds(2, 7);

@@ -101,9 +101,10 @@ class match_table {
 
   bool has_masked_receive() const noexcept { return !masks_.empty(); }
 
-  bool has_exact_receive(const match_key& key) noexcept {
+  /// The earliest exact receive or probe for `key`, which stays in the table, or null.
+  request* first_exact_receive(const match_key& key) noexcept {
     const tag_queues* tag = tags_.find(key);
-    return tag != nullptr && !tag->posted.empty();
+    return tag != nullptr ? tag->posted.front() : nullptr;
   }
 
   /// Calls `visit(key)` for each tag that has an exact receive or a message. It must change nothing

@@ -6,13 +6,13 @@
 #include <vector>
 
 #include <usbrdma/protocol/engine_core.hpp>
+#include <usbrdma/protocol/matching/credit_issuer.hpp>
 #include <usbrdma/protocol/matching/eager_store.hpp>
 #include <usbrdma/protocol/matching/match_table.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
-/// The receiving side of messages: it matches them with receives, takes in the large ones, and
-/// returns credit.
+/// The receiving side of messages: it matches them with receives, and takes in the large ones.
 class receiver : immovable {
  public:
   explicit receiver(engine_core& core) : core_(&core) {}
@@ -25,9 +25,11 @@ class receiver : immovable {
       return deliver(*message, recv);
     }
     recv.where = request::stage::posted;
+    recv.transfer_id = 0;
     table_.add(recv);
-    if (!recv.is_masked()) ask_for(recv.key);
-    extend_credit();
+    if (!recv.is_masked()) credit_.ask_for(recv.key);
+    credit_.extend();
+    if (is_large(recv)) announce(recv.key);
   }
 
   /// For a channel that is no longer open: whether a whole message waits, which `recv` can still
@@ -73,6 +75,7 @@ class receiver : immovable {
   void cancel(request& recv) {
     if (recv.where == request::stage::posted) {
       drop(recv);
+      announce(recv.key);
       return core_->requests.complete(recv, errc::cancelled);
     }
     inbound& transfer = **transfers_.find(recv.transfer_id);
@@ -88,6 +91,7 @@ class receiver : immovable {
     if (recv.where == request::stage::moving)
       return (*transfers_.find(recv.transfer_id))->message == nullptr;
     table_.remove(recv);
+    end_announcement(recv);
     return false;
   }
 
@@ -101,37 +105,40 @@ class receiver : immovable {
   }
 
   void on(const frame::message& header, const_bytes payload) {
-    expect(payload.size() <= limits::eager_message, "size of a small message");
+    expect(payload.size() <= limits::long_message, "size of a small message");
     const std::size_t blocks = blocks_for(payload.size());
-    used_.blocks += blocks;
-    expect(used_.blocks - reported_.blocks <= limits::eager_blocks, "credit of a small message");
+    credit_.charge_blocks(blocks);
+    ++seen_;
+    if (payload.size() > limits::cheaply_copied) vain_announcements_ = 0;
     const message_summary summary{header.key, header.type, payload.size()};
     if (request* recv = next_receive(summary)) {
+      if (end_announcement(*recv)) ++vain_announcements_;
       const errc outcome = check_match(*recv, summary);
       if (outcome == success) recv->payload().scatter(payload);
+      const bool was_large = is_large(*recv);
       core_->requests.complete(*recv, outcome);
-      return free(blocks, 0);
+      if (was_large) announce(header.key);
+      return credit_.free_blocks(blocks);
     }
-    if (is_closed(header.key.space)) return free(blocks, 0);
+    if (is_closed(header.key.space)) return credit_.free_blocks(blocks);
     unexpected_message& message = make_unexpected(summary);
     message.stored = store_.store(payload);
     table_.add(message);
   }
 
-  void on(const frame::offer& offer) {
+  void on(const frame::offer& offer, const_bytes tail) {
     expect(offer.id != 0 && offers_.find(offer.id) == nullptr, "id of an offer");
-    if (offer.wanted != 0) {
-      expect(wanted_.find(offer.key) != nullptr, "tag of a wanted offer");
-      wanted_.erase(offer.key);
-    } else {
-      expect(++used_.offers - reported_.offers <= limits::offers, "credit of an offer");
-    }
+    credit_.charge(offer);
+    ++seen_;
+    vain_announcements_ = 0;
     unexpected_message& message = make_unexpected({offer.key, offer.type, offer.size});
     message.offer = offer.id;
     message.on_credit = offer.wanted == 0;
+    if (!tail.empty()) message.pushed_to = take<std::uint64_t>(tail, "transfer of an offer");
     offers_[offer.id] = &message;
     place(message);
-    offer.wanted != 0 ? ask_for(offer.key) : extend_credit();
+    offer.wanted != 0 ? credit_.ask_for(offer.key) : credit_.extend();
+    announce(offer.key);
   }
 
   void on(const frame::withdraw& withdraw) {
@@ -150,18 +157,11 @@ class receiver : immovable {
   void on(const frame::stopped& stopped) {
     inbound** found = transfers_.find(stopped.transfer);
     if (found == nullptr) return;
-    expect((*found)->message == nullptr, "transfer in a stopped");
+    expect(grace_list<inbound>::is_waiting(**found), "transfer in a stopped");
     resume(end(**found));
   }
 
-  void on(const frame::blocked& blocked) {
-    round_ = blocked.round;
-    wanted_ = {};
-    if (round_ == 0) return;
-    free(0, 0);
-    table_.for_each_tag([this](const match_key& key) { ask_for(key); });
-    extend_credit();
-  }
+  void on(const frame::blocked& blocked) { credit_.on(blocked); }
 
   /// Where a chunk's bytes from `done` on belong: nowhere, if its transfer has been stopped.
   bytes destination(const packet_header& chunk, std::size_t done) {
@@ -175,20 +175,24 @@ class receiver : immovable {
     if (transfer == nullptr) return;
     expect(kept && (chunk.kind == packet_kind::chunk || transfer->gave_keys),
            "transfer of a chunk");
-    transfer->missing -= chunk.size;
-    if (transfer->missing > 0) return;
-    close_offer(*transfer->message, true);
-    core_->requests.complete(end(*transfer), success);
+    transfer->arrived += chunk.size;
+    transfer->reach = std::max(transfer->reach, chunk.offset + chunk.size);
+    if (transfer->message != nullptr) complete_if_whole(*transfer);
   }
 
   /// Restarts a receive whose transfer has ended unfinished, now that its buffer is safe.
   void resume(request& recv) {
     if (recv.cancelled || !recv.rematches) return core_->requests.complete(recv, errc::cancelled);
+    last_resumed_ = ++serials_;
     submit(recv);
   }
 
  private:
   struct inbound;
+
+  /// After this many announced receives in a row have had small messages, no more are announced
+  /// until a large one comes.
+  static constexpr unsigned most_vain_announcements = 2;
 
   struct message_summary {
     match_key key;
@@ -202,18 +206,22 @@ class receiver : immovable {
 
     type_code type;
     std::uint64_t size = 0;
-    std::uint64_t offer = 0;  // Zero if its bytes are here, under `stored`.
+    std::uint64_t offer = 0;      // Zero if its bytes are here, under `stored`.
+    std::uint64_t pushed_to = 0;  // The transfer for which the sender awaits no accept.
     inbound* transfer = nullptr;
     eager_store::handle stored = 0;
     bool on_credit = false;
   };
 
-  /// The receiving end of a transfer: one attempt to receive an offered message.
+  /// The receiving end of a transfer: one attempt to receive an offered message. That of an
+  /// announced receive begins before the offer, since chunks on another lane can overtake it.
   struct inbound : grace_entry {
     std::uint64_t id = 0;
     request* recv = nullptr;
-    unexpected_message* message = nullptr;  // Null once it is stopping.
-    std::uint64_t missing = 0;
+    unexpected_message* message = nullptr;  // Null before the offer, and once it is stopping.
+    std::uint64_t room = 0;  // The size of the message, or before the offer that of the buffer.
+    std::uint64_t arrived = 0;
+    std::uint64_t reach = 0;  // The end of the furthest chunk.
     bool gave_keys = false;
   };
 
@@ -255,9 +263,52 @@ class receiver : immovable {
   }
 
   void place(unexpected_message& message) {
-    if (request* recv = next_receive(message.summary())) return deliver(message, *recv);
+    if (request* recv = next_receive(message.summary())) {
+      if (is_announced_for(*recv, message)) return accept(message, announcement_of(*recv), {});
+      end_announcement(*recv);
+      return deliver(message, *recv);
+    }
     if (is_closed(message.key.space)) return discard(message);
     table_.add(message);
+  }
+
+  static bool is_large(const request& recv) noexcept {
+    return recv.payload().size() > limits::eager_message;
+  }
+
+  /// Tells the sender of the first receive for `key`, if that is likely to save a round trip.
+  void announce(const match_key& key) {
+    if (!core_->has(feature::no_round_trip) || vain_announcements_ >= most_vain_announcements ||
+        table_.has_masked_receive())
+      return;
+    request* recv = table_.first_exact_receive(key);
+    if (recv == nullptr || recv->transfer_id != 0 || !is_large(*recv)) return;
+    if (!recv->rematches) return;  // It shares its buffer with receives on other channels.
+    // An RDMA WRITE saves more, by needing no copy. Its keys go only with an `accept`, or else no
+    // waiting receive could be cancelled without the peer's help.
+    const auto is_direct = [](const auto& each) { return writes_directly(*each); };
+    if (std::ranges::any_of(core_->sessions.all(), is_direct)) return;
+    const inbound& transfer = begin(*recv);
+    core_->stream.put(frame::ready{key, recv->type, transfer.room, transfer.id, seen_});
+  }
+
+  inbound& announcement_of(const request& recv) noexcept {
+    return **transfers_.find(recv.transfer_id);
+  }
+
+  /// Whether `message` suits `recv`, and is the one that the sender may be pushing to it: the first
+  /// with its key since the announcement. Only a resumed receive could have taken an earlier one.
+  bool is_announced_for(request& recv, const unexpected_message& message) const noexcept {
+    return recv.transfer_id > last_resumed_ && recv.transfer_id < message.serial &&
+           message.size > 0 && check_match(recv, message.summary()) == success;
+  }
+
+  /// From now on, chunks that were pushed to this posted receive are dropped. False if it was never
+  /// announced.
+  bool end_announcement(request& recv) noexcept {
+    if (recv.transfer_id == 0) return false;
+    end(announcement_of(recv)).transfer_id = 0;
+    return true;
   }
 
   /// Gives back the credit of a message that is in no queue. Its send succeeds.
@@ -269,7 +320,7 @@ class receiver : immovable {
   /// Frees a small message, after copying it to `to`, if that is not null.
   void take_stored(unexpected_message& message, extent_cursor* to) {
     store_.fetch(message.stored, message.size, to);
-    free(blocks_for(message.size), 0);
+    credit_.free_blocks(blocks_for(message.size));
     message_pool_.recycle(message);
   }
 
@@ -279,42 +330,70 @@ class receiver : immovable {
       extent_cursor to = recv.payload().from(0);
       take_stored(message, outcome == success ? &to : nullptr);
     } else if (outcome == success && message.size > 0) {
-      return accept(message, recv);
+      return accept(message, begin(recv), keys_for(recv, message.size));
     } else {
       close_offer(message, true);
     }
     core_->requests.complete(recv, outcome);
   }
 
-  void accept(unexpected_message& message, request& recv) {
-    const bytes target = recv.payload().contiguous(0, message.size);
-    // An accept names one address, so a message for several buffers comes through the pipes.
-    const bool is_contiguous = target.size() == message.size;
+  static bool writes_directly(const lane_session& over) noexcept {
+    return over.takes_data() && over.traits().max_direct > 0;
+  }
+
+  key_set keys_for(const request& recv, std::size_t size) {
+    const bytes target = recv.payload().contiguous(0, size);
     key_set keys;
+    // An accept names one address, so a message for several buffers comes through the pipes.
+    if (target.size() != size) return keys;
     for (const auto& each : core_->sessions.all()) {
-      if (!is_contiguous || !each->takes_data() || each->traits().max_direct == 0) continue;
+      if (!writes_directly(*each)) continue;
       const registration* entry = each->carrier().registration_for(target, region_use::peer_writes);
       if (entry != nullptr) keys.add({each->id(), entry->remote_key});
     }
+    return keys;
+  }
+
+  inbound& begin(request& recv) {
     inbound& transfer = inbounds_.make();
     transfer.id = recv.transfer_id = ++serials_;
     transfer.recv = &recv;
+    transfer.room = recv.payload().size();
+    transfers_[transfer.id] = &transfer;
+    return transfer;
+  }
+
+  void accept(unexpected_message& message, inbound& transfer, const key_set& keys) {
+    request& recv = *transfer.recv;
     transfer.message = &message;
-    transfer.missing = message.size;
+    transfer.room = message.size;
     transfer.gave_keys = !keys.entries().empty();
-    transfers_[transfer.id] = message.transfer = &transfer;
+    message.transfer = &transfer;
     recv.where = request::stage::moving;
-    const auto address = transfer.gave_keys ? reinterpret_cast<std::uintptr_t>(target.data()) : 0;
-    core_->stream.put(frame::accept{message.offer, transfer.id, address},
-                      std::as_bytes(keys.entries()));
+    expect(std::max(transfer.reach, transfer.arrived) <= message.size, "range of a chunk");
+    if (message.pushed_to != transfer.id) {
+      const std::byte* start =
+          transfer.gave_keys ? recv.payload().contiguous(0, 1).data() : nullptr;
+      core_->stream.put(
+          frame::accept{message.offer, transfer.id, reinterpret_cast<std::uintptr_t>(start)},
+          std::as_bytes(keys.entries()));
+    }
     recv.on_matched();
+    complete_if_whole(transfer);
+  }
+
+  void complete_if_whole(inbound& transfer) {
+    if (transfer.arrived < transfer.room) return;
+    close_offer(*transfer.message, true);
+    core_->requests.complete(end(transfer), success);
   }
 
   inbound* active(const packet_header& chunk) {
     inbound** found = transfers_.find(chunk.id);
-    if (found == nullptr || (*found)->message == nullptr) return nullptr;
-    const bool inside = fits(chunk.offset, chunk.size, (*found)->message->size);
-    expect(inside && chunk.size <= (*found)->missing, "range of a chunk");
+    if (found == nullptr || grace_list<inbound>::is_waiting(**found)) return nullptr;
+    const inbound& transfer = **found;
+    const bool inside = fits(chunk.offset, chunk.size, transfer.room);
+    expect(inside && chunk.size <= transfer.room - transfer.arrived, "range of a chunk");
     return *found;
   }
 
@@ -339,49 +418,13 @@ class receiver : immovable {
   void close_offer(unexpected_message& message, bool taken) {
     core_->stream.put(frame::done{message.offer, taken ? 1U : 0U});
     offers_.erase(message.offer);
-    if (message.on_credit) free_offer();
+    if (message.on_credit) credit_.free_offer();
     message_pool_.recycle(message);
-  }
-
-  void free_offer() {
-    if (extra_offers_ == 0) return free(0, 1);
-    --extra_offers_;
-    extend_credit();
-  }
-
-  /// A `want` names one tag, so it cannot serve a masked receive. While one waits and the sender
-  /// has no credit for offers, this returns the credit of offers that are still held.
-  void extend_credit() {
-    if (round_ == 0 || used_.offers - freed_.offers != limits::offers) return;
-    if (!table_.has_masked_receive() && wanted_.size() < limits::wanted_tags) return;
-    const std::size_t count = std::min(limits::offers / 4, limits::extra_offers - extra_offers_);
-    extra_offers_ += count;
-    free(0, count);
-  }
-
-  void free(std::size_t blocks, std::size_t offers) {
-    freed_.blocks += blocks;
-    freed_.offers += offers;
-    const std::size_t offer_batch = round_ != 0 ? 1 : limits::offers / 4;
-    if (freed_.blocks - reported_.blocks < limits::eager_blocks / 8 &&
-        freed_.offers - reported_.offers < offer_batch)
-      return;
-    reported_ = freed_;
-    core_->stream.put(reported_);
-  }
-
-  /// While the sender's offers are out of credit, tells the sender of a tag that a receive waits
-  /// for.
-  void ask_for(const match_key& key) {
-    if (round_ == 0 || wanted_.find(key) != nullptr || wanted_.size() >= limits::wanted_tags)
-      return;
-    if (!table_.has_exact_receive(key)) return;
-    wanted_[key] = true;
-    core_->stream.put(frame::want{key, round_});
   }
 
   engine_core* core_;
   match_table table_;
+  credit_issuer credit_{core_->stream, table_};
   eager_store store_;
   pool<unexpected_message> message_pool_{limits::eager_blocks};
   std::uint64_t serials_ = 0;
@@ -392,12 +435,9 @@ class receiver : immovable {
   flat_map<std::uint64_t, inbound*> transfers_;
   grace_list<inbound> stopping_;
 
-  frame::credit used_{};
-  frame::credit freed_{};
-  frame::credit reported_{};
-  std::size_t extra_offers_ = 0;  // Held, though `freed_` counts them.
-  flat_map<match_key, bool> wanted_;
-  std::uint64_t round_ = 0;
+  std::uint64_t seen_ = 0;          // Messages and offers.
+  std::uint64_t last_resumed_ = 0;  // When, in `serials_`, a receive last went back into the table.
+  unsigned vain_announcements_ = 0;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

@@ -5,11 +5,12 @@
 #include <optional>
 
 #include <usbrdma/protocol/engine_core.hpp>
+#include <usbrdma/protocol/matching/ready_table.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
 /// The sending side of messages. A small one is copied into the stream while there is credit. Any
-/// other is offered, and pushed once the receiver accepts it.
+/// other is offered, and pushed once the receiver accepts it, or at once if its receive is `ready`.
 class sender final : transfer_owner, immovable {
  public:
   explicit sender(engine_core& core) : core_(&core) {}
@@ -59,11 +60,21 @@ class sender final : transfer_owner, immovable {
     while (!tail.empty()) next.keys.add(take<session_rkey>(tail, "key"));
     outbound* offer = find(accept.offer);
     if (offer == nullptr || offer->withdrawn) return;
+    if (std::exchange(offer->unconfirmed, false)) {
+      if (accept.transfer == offer->target) return;
+      core_->stripes.halt(*offer);
+    }
     const bool expected =
         offer->halted && !offer->next_route && !offer->taken && offer->local.size() > 0;
     expect(expected, "offer in an accept");
     offer->next_route = next;
     advance(*offer);
+  }
+
+  void on(const frame::ready& ready) {
+    outbound* offer = find(readies_.on_ready(ready));
+    if (offer != nullptr && offer->target == 0 && !offer->withdrawn && !offer->taken)
+      push(*offer, ready);
   }
 
   void on(const frame::stop& stop) {
@@ -130,6 +141,7 @@ class sender final : transfer_owner, immovable {
     key_set route_keys;
     std::optional<route> next_route;  // An accept that waits for an earlier attempt to drain.
     std::optional<bool> taken;        // From the receiver's `done` frame.
+    bool unconfirmed = false;         // Pushed to a `ready` receive, with no accept so far.
     bool withdrawn = false;
     bool owes_stopped = false;
   };
@@ -148,11 +160,23 @@ class sender final : transfer_owner, immovable {
 
   bool has_offer_credit() const noexcept { return used_.offers - freed_.offers < limits::offers; }
 
-  bool can_go_eagerly(const request& send) const noexcept {
+  bool can_go_eagerly(const request& send) noexcept {
     const std::size_t size = send.payload().size();
     // The stream has no priorities, so bulk stays out of it unless it is tiny.
-    const std::size_t limit = send.urgency == priority::bulk ? 1024 : limits::eager_message;
-    return size <= limit && used_.blocks - freed_.blocks + blocks_for(size) <= limits::eager_blocks;
+    const bool suits = send.urgency == priority::bulk
+                           ? size <= 1024
+                           : size <= limits::eager_message || is_quicker_whole(send.key, size);
+    return suits && used_.blocks - freed_.blocks + blocks_for(size) <= limits::eager_blocks;
+  }
+
+  /// Whether a long message would arrive sooner in the stream, which copies it at each end. Where
+  /// several are in flight, they hide each other's round trips.
+  bool is_quicker_whole(const match_key& key, std::size_t size) noexcept {
+    if (size > limits::long_message || !core_->has(feature::no_round_trip)) return false;
+    if (offers_.size() > 0 || core_->stream.taken() > limits::long_message) return false;
+    const bool is_ready = readies_.find(key) != nullptr;
+    if (is_ready && size > limits::cheaply_copied) return false;
+    return gains_little_as_a_transfer(core_->sessions, size, is_ready);
   }
 
   /// False if the send has to wait for room in the stream.
@@ -163,6 +187,7 @@ class sender final : transfer_owner, immovable {
     } else if (can_go_eagerly(send)) {
       if (!core_->stream.try_put(send)) return false;
       used_.blocks += blocks_for(send.payload().size());
+      readies_.on_sent(send.key, 0);
     } else if (has_offer_credit()) {
       offer(send, false);
     } else if (tag != nullptr) {
@@ -207,8 +232,20 @@ class sender final : transfer_owner, immovable {
     offers_[entry.id] = &entry;
     send.where = request::stage::moving;
     if (!wanted) ++used_.offers;
+    if (const frame::ready* ready = readies_.find(send.key)) push(entry, *ready);
     core_->stream.put(
-        frame::offer{send.key, send.type, entry.local.size(), entry.id, wanted ? 1U : 0U});
+        frame::offer{send.key, send.type, entry.local.size(), entry.id, wanted ? 1U : 0U},
+        entry.unconfirmed ? bytes_of(entry.target) : const_bytes());
+    readies_.on_sent(send.key, entry.id);
+  }
+
+  void push(outbound& offer, const frame::ready& ready) {
+    const std::size_t size = offer.local.size();
+    if (size == 0 || size > std::min<std::uint64_t>(ready.capacity, limits::pushed_message)) return;
+    if (!ready.type.accepts(offer.send->type)) return;
+    offer.target = ready.transfer;
+    offer.unconfirmed = true;
+    core_->stripes.start(offer);
   }
 
   void withdraw(outbound& offer) {
@@ -258,6 +295,7 @@ class sender final : transfer_owner, immovable {
   flat_map<std::uint64_t, outbound*> offers_;
   grace_list<outbound> cancelling_;
   std::uint64_t last_id_ = 0;
+  ready_table readies_;
 
   list<request, request> parked_;
   flat_map<match_key, tag_state> tags_;

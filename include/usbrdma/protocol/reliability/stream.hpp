@@ -63,12 +63,16 @@ class outgoing_stream : immovable {
   /// The bytes of control frames that wait for room.
   std::size_t overflow() const noexcept { return overflow_.size() - overflow_taken_; }
 
+  /// The bytes of the ring that wait for acknowledgements.
+  std::size_t taken() noexcept {
+    if (segments_.empty()) return 0;
+    const std::size_t tail = segments_.front().position;
+    return head_ > tail ? head_ - tail : limits::stream_bytes + head_ - tail;
+  }
+
   /// Whether half the ring is taken. One unacknowledged segment would then soon block the stream.
   bool is_crowded() noexcept {
-    if (segments_.empty()) return false;
-    const std::size_t tail = segments_.front().position;
-    const std::size_t taken = head_ > tail ? head_ - tail : limits::stream_bytes + head_ - tail;
-    return 2 * taken > limits::stream_bytes || 2 * segments_.size() > limits::segments;
+    return 2 * taken() > limits::stream_bytes || 2 * segments_.size() > limits::segments;
   }
 
   bool has_unsent() const noexcept { return !replays_.empty() || handed_ != segments_.next(); }
@@ -218,7 +222,7 @@ class incoming_stream : immovable {
   }
 
   void check(const packet_header& header) const {
-    expect(header.size > 0 && header.size <= limits::segment_bytes, "segment size");
+    expect(header.size > 0 && header.size <= limits::longest_segment, "segment size");
     expect(fits(header.offset, header.size, limits::stream_bytes), "segment position");
     expect(header.id - next_ < limits::segments && !is_held(header.id), "segment number");
   }

@@ -34,6 +34,27 @@ inline lane_session* session_for_segment(const session_set& sessions, std::size_
   return best;
 }
 
+/// Whether striping a message would save less than a transfer costs: an acknowledgement and, unless
+/// its receive `is_ready`, a round trip. On shared memory and RDMA those are quicker than a copy.
+inline bool gains_little_as_a_transfer(const session_set& sessions, std::size_t size,
+                                       bool is_ready) noexcept {
+  constexpr double acknowledgement = 10e-6;
+  const lane_metrics* fastest = nullptr;
+  double total_rate = 0;
+  for (const auto& each : sessions.all()) {
+    if (!each->takes_data()) continue;
+    if (each->traits().cheap_sends || each->traits().max_direct > 0) return false;
+    const lane_metrics& metrics = each->metrics();
+    total_rate += metrics.outbound.rate();
+    if (fastest == nullptr || metrics.outbound.rate() > fastest->outbound.rate())
+      fastest = &metrics;
+  }
+  if (fastest == nullptr) return false;
+  const double saved =
+      fastest->outbound.seconds_for(size) - (static_cast<double>(size) / total_rate);
+  return saved < acknowledgement + (is_ready ? 0 : fastest->latency.seconds());
+}
+
 /// Shares the bytes that wait in one direction among the lanes, so that all finish together.
 class fragment_planner {
  public:

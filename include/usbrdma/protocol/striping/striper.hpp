@@ -67,7 +67,10 @@ class striper : immovable {
       return;
     lane_session* over = sessions_->find(preferred_);
     if (over == nullptr || !over->traits().cheap_sends || !over->takes_data()) return;
-    if (!over->awaits_answer() && !should_prompt(*over)) send_segment(*over);
+    if (!over->awaits_answer() && !should_prompt(*over)) {
+      queue_segment(*over);
+      over->transmit();
+    }
   }
 
   void pump() {
@@ -166,7 +169,9 @@ class striper : immovable {
       if (over == nullptr) return;
       preferred_ = over->id();
       over->expect_segment(size);
-      send_segment(*over);
+      queue_segment(*over);
+      // The offer of a pushed message shares a system call with its first fragment.
+      if (over->fragment_count() > 0 || next_transfer(queues_[0]) == nullptr) over->transmit();
     }
   }
 
@@ -174,7 +179,7 @@ class striper : immovable {
     return over.window().should_prompt() || stream_->is_crowded();
   }
 
-  void send_segment(lane_session& over) {
+  void queue_segment(lane_session& over) {
     const std::uint64_t number = stream_->peek();
     const const_bytes frames = stream_->bytes_of(number);
     stream_->mark_handed();
@@ -184,7 +189,6 @@ class striper : immovable {
                 .id = number,
                 .offset = stream_->position_of(number)},
                frames);
-    over.transmit();
   }
 
   void send_fragments() {
