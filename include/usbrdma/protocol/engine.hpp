@@ -113,7 +113,9 @@ class engine : immovable {
     if (is_in_closed_space(entry)) return parts_.requests.complete(entry, errc::closed);
     if (status() != state::open) return lifecycle_.submit_when_not_open(entry);
     switch (entry.what) {
-      case request_params::kind::send: return parts_.sends.submit(entry);
+      case request_params::kind::send:
+        parts_.receives.piggyback_credit();
+        return parts_.sends.submit(entry);
       case request_params::kind::recv:
       case request_params::kind::probe: return parts_.receives.submit(entry);
       case request_params::kind::write:

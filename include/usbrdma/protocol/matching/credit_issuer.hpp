@@ -37,6 +37,11 @@ class credit_issuer {
     extend();
   }
 
+  /// Returns credit early beside a message, so that it seldom needs a packet of its own.
+  void piggyback() {
+    if (freed_.blocks - reported_.blocks >= limits::eager_blocks / 32) report();
+  }
+
   void on(const frame::blocked& blocked) {
     round_ = blocked.round;
     wanted_ = {};
@@ -74,6 +79,10 @@ class credit_issuer {
     if (freed_.blocks - reported_.blocks < limits::eager_blocks / 8 &&
         freed_.offers - reported_.offers < offer_batch)
       return;
+    report();
+  }
+
+  void report() {
     reported_ = freed_;
     stream_->put(reported_);
   }

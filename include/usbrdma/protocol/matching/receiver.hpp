@@ -95,6 +95,8 @@ class receiver : immovable {
     return false;
   }
 
+  void piggyback_credit() { credit_.piggyback(); }
+
   bool awaits_peer() const noexcept { return !stopping_.empty(); }
 
   void tick() {

@@ -146,6 +146,7 @@ class striper : immovable {
   /// A smaller transfer waits for the end of the pump, to share a system call with others. The
   /// fragments of a larger one leave singly, so that their acknowledgements keep the window moving.
   static constexpr std::size_t batched_below = std::size_t{64} << 10;
+  static constexpr std::size_t batched_segment = 1024;
   /// One fragment in this many goes to the lowest priority that waits, so that it is never starved.
   static constexpr unsigned lowest_priority_interval = 16;
   static constexpr double normal_slack = 3e-3;
@@ -170,8 +171,10 @@ class striper : immovable {
       preferred_ = over->id();
       over->expect_segment(size);
       queue_segment(*over);
-      // The offer of a pushed message shares a system call with its first fragment.
-      if (over->fragment_count() > 0 || next_transfer(queues_[0]) == nullptr) over->transmit();
+      // Control frames share a system call with the long message or first fragment behind them.
+      const bool more_follows = stream_->has_unsent() || (over->fragment_count() == 0 &&
+                                                          next_transfer(queues_[0]) != nullptr);
+      if (size >= batched_segment || !more_follows) over->transmit();
     }
   }
 
