@@ -82,9 +82,10 @@ ASYNC_TEST("after warm-up, no operation allocates") {
     }
   };
   co_await rounds(20);
+  co_await ctx.sleep(700ms);  // The first look for new lanes finishes the set-up.
   const std::ptrdiff_t before = test::total_allocations();
   co_await rounds(200);
-  co_await ctx.sleep(700ms);  // Long enough for heartbeats and a look for new lanes.
+  co_await ctx.sleep(700ms);  // Long enough for heartbeats and another look for new lanes.
   const std::ptrdiff_t after = test::total_allocations();
   CHECK(after == before);
 }

@@ -127,6 +127,7 @@ ASYNC_TEST("a list costs no allocation for each extent, and holds up no later wr
     return ur::when_any(ends.client.write(near, grant.remote(), list),
                         ends.client.write(near.slice(0, 1), grant.remote().slice(near.size(), 1)));
   };
+  co_await ctx.sleep(700ms);  // The first look for new lanes finishes the set-up.
   co_await overtake();
   const std::ptrdiff_t before = test::total_allocations();
   const auto finished = co_await overtake();
