@@ -16,6 +16,7 @@ constexpr const char* environment_help = R"(Environment:
   USBRDMA_LANES            What may carry data: tcp, verbs, shm, tcp:IFACE, verbs:DEVICE
   USBRDMA_KEY_FILE         A key from `usbrdma keygen`, which both sides must hold
   USBRDMA_PEER_TIMEOUT_MS  Silence after which a peer is lost (default 10000)
+  USBRDMA_PORTS            FIRST-LAST: the only ports to pick, as for a firewall
   USBRDMA_LOG              error, warn (default), info or debug)";
 
 void complain(const char* message) {

@@ -6,9 +6,12 @@
 #include <sys/socket.h>
 
 #include <chrono>
+#include <cstdlib>
 #include <memory>
 #include <random>
 #include <vector>
+
+#include <usbrdma/io/socket.hpp>
 
 #include "commands.hpp"
 #include "process_family.hpp"
@@ -32,6 +35,7 @@ class reserved_port {
     const int on = 1;
     address_.sin_family = AF_INET;
     address_.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    address_.sin_port = htons(wanted_port());
     auto* address = reinterpret_cast<sockaddr*>(&address_);
     socklen_t size = sizeof address_;
     checked(::setsockopt(socket_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on), "setsockopt");
@@ -42,6 +46,14 @@ class reserved_port {
   std::string address() const { return format("127.0.0.1:%d", ntohs(address_.sin_port)); }
 
  private:
+  /// Zero leaves the choice to the kernel. Only the library knows how to keep to USBRDMA_PORTS.
+  static std::uint16_t wanted_port() {
+    if (std::getenv("USBRDMA_PORTS") == nullptr) return 0;
+    usbrdma::context ctx;
+    const std::string picked = usbrdma::acceptor(ctx, "127.0.0.1:0").address();
+    return static_cast<std::uint16_t>(std::stoi(picked.substr(picked.rfind(':') + 1)));
+  }
+
   owned_descriptor socket_;
   sockaddr_in address_{};
 };

@@ -14,6 +14,7 @@ channel_tests = executable(
   'matching_test.cpp',
   'mtu_test.cpp',
   'peer_test.cpp',
+  'ports_test.cpp',
   'replug_test.cpp',
   'reset_test.cpp',
   'shared_test.cpp',

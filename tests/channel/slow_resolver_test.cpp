@@ -1,4 +1,4 @@
-// Listening at a name while the resolver does not answer.
+// Listening at a name while the resolver does not answer, or answers with the loopback.
 
 #include <dlfcn.h>
 #include <netdb.h>
@@ -21,6 +21,8 @@ extern "C" int getaddrinfo(const char* host, const char* service, const addrinfo
                            addrinfo** found) {
   static const auto real = reinterpret_cast<decltype(&getaddrinfo)>(::dlsym(RTLD_NEXT, __func__));
   const std::string_view name = host != nullptr ? host : "";
+  if (name == "own-name" && (hints->ai_flags & AI_NUMERICHOST) == 0)
+    return real("127.0.1.1", service, hints, found);
   if (!name.starts_with("slow") || (hints->ai_flags & AI_NUMERICHOST) != 0) {
     return real(host, service, hints, found);
   }
@@ -63,4 +65,15 @@ TEST_CASE("outside a task, listen waits for its name and throws if there is none
   ur::context ctx;
   resolver_answers.release();
   test::throws([&] { return ur::listen(ctx, "slow-unknown:0"); }, ur::errc::host_not_found);
+}
+
+TEST_CASE("listening at a name that means the loopback warns, unless the name says so") {
+  ur::context ctx;
+  std::vector<std::string> lines;
+  ur::set_log_sink([&](ur::log_level, std::string_view line) { lines.emplace_back(line); });
+  for (const char* address : {"localhost:0", "127.0.1.1:0", "own-name:0"}) ur::listen(ctx, address);
+  ur::set_log_sink({});
+  REQUIRE(lines.size() == 1);
+  CHECK(lines[0].starts_with("listening at \"own-name\" serves only this machine"));
+  CHECK(lines[0].find("127.0.1.1") != std::string::npos);
 }

@@ -24,6 +24,11 @@ class Run(ToolTest):
             time.sleep(0.01)
         self.assertFalse(is_alive(pid))
 
+    def test_the_meeting_point_keeps_to_the_given_ports(self) -> None:
+        ports = {"USBRDMA_PORTS": "17980-17980"}
+        done = self.start("run", "-n", 1, "--", "sh", "-c", "echo $USBRDMA_COORDINATOR", env=ports).wait()
+        self.assertEqual(done.stdout, "[0] 127.0.0.1:17980\n")
+
     def test_each_rank_gets_its_number_and_the_same_meeting_point(self) -> None:
         done = self.shell(3, "echo $USBRDMA_RANK/$USBRDMA_SIZE; echo $USBRDMA_COORDINATOR $USBRDMA_JOB >&2").wait()
         self.assertEqual(done.returncode, 0)

@@ -107,6 +107,43 @@ TEST_CASE("under MPI the ranks find a coordinator, and two jobs get different on
   CHECK(summary({"PMI_ID=2", "PMI_SIZE=3", "MPI_LOCALNRANKS=3"}).starts_with("2/3 127.0.0.1:"));
 }
 
+TEST_CASE("under MPI the coordinator is every host that the launcher and the job name") {
+  const auto hosts = [](variables given) {
+    given.insert(given.end(), {"OMPI_COMM_WORLD_RANK=1", "OMPI_COMM_WORLD_SIZE=2"});
+    const ur::detail::launch self = launched(given);
+    std::string found;
+    for (const std::string_view each : ur::detail::split(self.coordinator, ','))
+      found += ur::detail::parse_address(each).host + " ";
+    return found;
+  };
+  CHECK(
+      hosts({"OMPI_MCA_orte_hnp_uri=7.0;usock;tcp://192.0.2.1,192.0.2.9:40;tcp6://[2001:db8::1]:41",
+             "MASTER_ADDR=192.0.2.9", "SLURM_JOB_NODELIST=n[1-2]"}) ==
+      "192.0.2.9 n1 192.0.2.1 2001:db8::1 ");
+  CHECK(hosts({"PMIX_NAMESPACE=prterun-box-a-1-5155@1"}) == "box-a-1 ");
+  for (const char* space : {"12345", "slurm.pmix.7.0", "prterun-box-a@1", "a-b-7", "prterun--7@1"})
+    CHECK(hosts({"MASTER_ADDR=a", std::string("PMIX_NAMESPACE=") + space}) == "a ");
+}
+
+TEST_CASE("only a derived port has others to fall back on, and all keep to USBRDMA_PORTS") {
+  const auto ports = [](variables given, const char* more) {
+    given.emplace_back(more);
+    std::vector<int> numbers;
+    for (const auto& each : launched(given).derived_ports) numbers.push_back(each.number);
+    return numbers;
+  };
+  const variables torch{"RANK=1", "WORLD_SIZE=2", "MASTER_ADDR=a"};
+  const variables mpi{"PMI_RANK=1", "PMI_SIZE=2", "MPI_LOCALNRANKS=2"};
+  CHECK(ports(torch, "MASTER_PORT=65533") ==
+        std::vector{65534, 65535, 65532, 65531, 65530, 65529, 65528, 65527});
+  CHECK(ports(torch, "USBRDMA_COORDINATOR=a:7").empty());
+  for (const variables& job : {torch, mpi}) {
+    const std::vector<int> confined = ports(job, "USBRDMA_PORTS=7472-7479");
+    CHECK(confined.size() == 2);
+    for (const int port : confined) CHECK((port >= 7472 && port <= 7479));
+  }
+}
+
 TEST_CASE("under srun the coordinator is the first host of the compressed list") {
   const auto step = [](const std::string& hosts) {
     return variables{"SLURM_PROCID=1",  "SLURM_NTASKS=8", "SLURM_STEP_NUM_TASKS=2",
@@ -159,6 +196,8 @@ TEST_CASE("in an MLX ring each machine dials the next, whose address alone it ma
     CHECK(launched({"MLX_RANK=" + std::to_string(rank), ring.as("MLX_HOSTFILE")}).coordinator ==
           expected[rank] + ":32323");
   }
+  const launcher_file two_cables(R"([["a:1"],["b:2"],["c:3","d:4"]])");
+  CHECK(summary({"MLX_RANK=1", two_cables.as("MLX_HOSTFILE")}) == "1/3 c:1,d:1");
   CHECK(summary({"MLX_RANK=0", "MLX_HOSTFILE="}) == "0/1 ");
   const launcher_file blank("\n");
   CHECK(summary({"MLX_RANK=0", blank.as("MLX_HOSTFILE")}) == "0/1 ");

@@ -12,6 +12,7 @@ group_sources = [
   'routes_test.cpp',
   'collectives_test.cpp',
   'join_test.cpp',
+  'coordinator_test.cpp',
   'failure_test.cpp',
   'close_test.cpp',
   'any_source_test.cpp',

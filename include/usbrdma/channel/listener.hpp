@@ -2,6 +2,7 @@
 
 // `listen` and `listener`: accept channels from peers.
 
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
@@ -62,7 +63,8 @@ class listener {
 /// Listens at `HOST:PORT`, or at each of several, which may also be given as a comma list.
 ///
 /// At `0.0.0.0` or `[::]` it offers peers every interface for lanes, and otherwise only the
-/// addresses given. It also opens one spare port, chosen by the system, on the same addresses.
+/// addresses given. It also opens one spare port, on the same addresses. That port, and the
+/// one that a port 0 stands for, lie within USBRDMA_PORTS if that is set.
 ///
 /// Inside a task it waits at most 15 ms for a name to resolve. After that the loop goes on, and
 /// the listener opens when the answer comes. `accept` then throws what this call would have, and
@@ -82,6 +84,15 @@ inline listener listen(context& ctx, std::span<const std::string> addresses) {
 inline listener listen(context& ctx, std::string_view address) {
   return listen(ctx, address, channel_options());
 }
+
+namespace detail {
+
+/// As `listen`, and it picks none of the `reserved` ports.
+USBRDMA_DECL listener listen_avoiding(context& ctx, std::span<const std::string> addresses,
+                                      const channel_options& options,
+                                      std::vector<std::uint16_t> reserved);
+
+}  // namespace detail
 
 }  // namespace usbrdma::inline USBRDMA_ABI
 

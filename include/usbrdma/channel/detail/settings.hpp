@@ -8,6 +8,7 @@
 
 #include <usbrdma/channel/options.hpp>
 #include <usbrdma/core/log.hpp>
+#include <usbrdma/io/detail/net/ports.hpp>
 #include <usbrdma/lanes/filter.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
@@ -43,6 +44,7 @@ struct channel_settings {
   duration connect_timeout;
   std::shared_ptr<const authenticator> key;
   std::function<void(const lane_info&)> on_lane_event;
+  port_picker ports;
 
  private:
   static std::chrono::milliseconds peer_timeout_for(const channel_options& given) {

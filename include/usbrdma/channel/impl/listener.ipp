@@ -27,18 +27,25 @@ void listener::close() noexcept {
 
 listener listen(context& ctx, std::span<const std::string> addresses,
                 const channel_options& options) {
-  std::vector<detail::host_and_port> names;
-  for (const std::string& address : detail::split_addresses(addresses)) {
-    names.push_back(detail::parse_address(address));
+  return detail::listen_avoiding(ctx, addresses, options, {});
+}
+
+listener detail::listen_avoiding(context& ctx, std::span<const std::string> addresses,
+                                 const channel_options& options,
+                                 std::vector<std::uint16_t> reserved) {
+  std::vector<host_and_port> names;
+  for (const std::string& address : split_addresses(addresses)) {
+    names.push_back(parse_address(address));
   }
-  detail::event_loop& loop = detail::loop_of(ctx);
-  std::shared_ptr<detail::channel_acceptor> state;
+  event_loop& loop = loop_of(ctx);
+  std::shared_ptr<channel_acceptor> state;
   {
-    const detail::loop_guard guard(loop.lock());
-    state = detail::make_guarded<detail::channel_acceptor>(loop.lock(), loop,
-                                                           detail::channel_settings(options));
+    const loop_guard guard(loop.lock());
+    channel_settings settings(options);
+    settings.ports.reserve(std::move(reserved));
+    state = make_guarded<channel_acceptor>(loop.lock(), loop, std::move(settings));
   }
-  return detail::internal::make<listener>(state, state->start(std::move(names)));
+  return internal::make<listener>(state, state->start(std::move(names)));
 }
 
 }  // namespace usbrdma::inline USBRDMA_ABI

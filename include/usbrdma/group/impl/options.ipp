@@ -48,8 +48,9 @@ join_settings::join_settings(const join_options& options)
   if (size == 1) return;
   const std::vector<std::string_view> addresses = split(coordinator, ',');
   local = std::all_of(addresses.begin(), addresses.end(), is_loopback);
-  port = parse_address(addresses[0]).port;
-  if (port == 0) {
+  ports = derived_ports;
+  if (ports.empty()) ports.push_back({parse_address(addresses[0]).port, {}});
+  if (ports.front().number == 0) {
     throw error(errc::invalid_argument, concat("the coordinator ", quote(coordinator),
                                                " needs a port that the other ranks know, not 0"));
   }

@@ -3,6 +3,7 @@
 // The bodies for io/socket.hpp.
 
 #include <usbrdma/io/detail/net/deferred_listen.hpp>
+#include <usbrdma/io/detail/net/ports.hpp>
 #include <usbrdma/io/detail/net/race.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
@@ -76,8 +77,12 @@ acceptor::acceptor(context& ctx, std::string_view address) : state_(std::make_sh
   state_->resolving = detail::deferred_listen::start(
       *state_->loop, {detail::parse_address(address)},
       [own = state_.get()](const std::vector<detail::socket_address>& found) {
-        own->listening =
-            std::make_shared<detail::pollable>(*own->loop, detail::listen_at(found[0]));
+        const auto open = [&](std::uint16_t port) {
+          return detail::listen_at(found[0].with_port(port));
+        };
+        const std::uint16_t given = found[0].port();
+        own->listening = std::make_shared<detail::pollable>(
+            *own->loop, given != 0 ? open(given) : detail::port_picker().open_at_free_port(open));
         own->listening->inherit_on_fork();
       });
 }

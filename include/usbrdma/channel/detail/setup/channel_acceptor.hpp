@@ -96,19 +96,20 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   }
 
   // Cables often have only IPv6 link-local addresses, so a wildcard takes lanes of both families.
-  static listen_sockets open_spare(event_loop& loop, const std::vector<socket_address>& addresses) {
-    if (any_wildcard(addresses) && kernel_has_ipv6()) return {loop, {socket_address()}};
+  listen_sockets open_spare(const std::vector<socket_address>& addresses) const {
+    if (any_wildcard(addresses) && kernel_has_ipv6())
+      return {*loop_, {socket_address()}, settings_.ports};
     std::vector<socket_address> hosts;
     for (const socket_address& address : addresses) {
       if (std::find(hosts.begin(), hosts.end(), address.with_port(0)) == hosts.end())
         hosts.push_back(address.with_port(0));
     }
-    return {loop, hosts};
+    return {*loop_, hosts, settings_.ports};
   }
 
   void listen_at(const std::vector<socket_address>& addresses) {
-    listen_sockets primary(*loop_, addresses);
-    spare_ = open_spare(*loop_, addresses);
+    listen_sockets primary(*loop_, addresses, settings_.ports);
+    spare_ = open_spare(addresses);
     primary_ = std::move(primary);
     for (const listen_sockets* listening : {&primary_, &spare_}) {
       for (const shared_socket& socket : listening->sockets())

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <usbrdma/core/result.hpp>
+#include <usbrdma/io/detail/net/ports.hpp>
 #include <usbrdma/io/detail/net/tcp.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
@@ -18,17 +19,20 @@ class listen_sockets {
   listen_sockets() = default;
 
   /// Addresses with port 0 get one port that is free on all of them.
-  listen_sockets(event_loop& loop, const std::vector<socket_address>& addresses) {
-    for (int tries_left = 32;; --tries_left) {
-      try {
-        open(loop, addresses);
-        return;
-      } catch (const error& failure) {
-        const bool chosen = std::any_of(addresses.begin(), addresses.end(),
-                                        [](const auto& each) { return each.port() == 0; });
-        if (failure.code() != errc::address_in_use || !chosen || tries_left == 0) throw;
-      }
+  listen_sockets(event_loop& loop, const std::vector<socket_address>& addresses,
+                 const port_picker& ports) {
+    // The given ports come first, so that one in use is reported and not taken for a bad pick.
+    sockets_.resize(addresses.size());
+    addresses_ = addresses;
+    for (std::size_t i = 0; i < addresses.size(); ++i) {
+      if (addresses[i].port() != 0) open(loop, i, addresses[i]);
     }
+    if (std::ranges::count(addresses, 0, &socket_address::port) == 0) return;
+    ports.open_at_free_port([&](std::uint16_t port) {
+      for (std::size_t i = 0; i < addresses.size(); ++i) {
+        if (addresses[i].port() == 0) port = open(loop, i, addresses[i].with_port(port));
+      }
+    });
   }
 
   const std::vector<shared_socket>& sockets() const noexcept { return sockets_; }
@@ -39,17 +43,13 @@ class listen_sockets {
   }
 
  private:
-  void open(event_loop& loop, const std::vector<socket_address>& addresses) {
-    sockets_.clear();
-    addresses_.clear();
-    std::uint16_t chosen = 0;
-    for (const socket_address& wanted : addresses) {
-      descriptor socket = listen_at(wanted.port() == 0 ? wanted.with_port(chosen) : wanted);
-      avoid_pacing(socket.get());
-      addresses_.push_back(local_address_of(socket.get()));
-      if (wanted.port() == 0) chosen = addresses_.back().port();
-      sockets_.push_back(std::make_shared<pollable>(loop, std::move(socket)));
-    }
+  /// Returns the port.
+  std::uint16_t open(event_loop& loop, std::size_t index, const socket_address& address) {
+    descriptor socket = listen_at(address);
+    avoid_pacing(socket.get());
+    addresses_[index] = local_address_of(socket.get());
+    sockets_[index] = std::make_shared<pollable>(loop, std::move(socket));
+    return addresses_[index].port();
   }
 
   std::vector<shared_socket> sockets_;

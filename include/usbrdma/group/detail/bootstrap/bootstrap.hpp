@@ -14,7 +14,7 @@
 #include <vector>
 
 #include <usbrdma/group/detail/bootstrap/connection.hpp>
-#include <usbrdma/group/detail/bootstrap/reach.hpp>
+#include <usbrdma/group/detail/bootstrap/coordinator_search.hpp>
 #include <usbrdma/group/detail/bootstrap/root.hpp>
 #include <usbrdma/group/detail/launch/join_settings.hpp>
 #include <usbrdma/group/options.hpp>
@@ -33,7 +33,8 @@ class bootstrap : immovable {
         join_id_(join_id),
         rounds_(rounds),
         deadline_(start_ + self.timeout),
-        options_(self.channel) {
+        options_(self.channel),
+        search_(owner, self, options_) {
     options_.lanes = "tcp";  // The lanes that may carry data need not lead to the coordinator.
     options_.on_lane_event = nullptr;
     options_.id = rank_title(self.rank, name_);
@@ -47,6 +48,7 @@ class bootstrap : immovable {
     tasks_ = &tasks;
     steps_stop_ = &steps_stop;
     tasks.start(watch_deadline(), nullptr);
+    tasks.start(warn_if_late(), nullptr);
     tasks.start(run_steps(std::move(steps)), nullptr, steps_stop);
     co_await tasks.join();
     if (failure_) throw error(*failure_);
@@ -72,28 +74,9 @@ class bootstrap : immovable {
   const std::string& parent_id() const noexcept { return parent_name_; }
 
   /// Where the coordinator is. It is known once `resolve_coordinator` has ended.
-  const std::vector<socket_address>& coordinator() const noexcept { return coordinator_; }
+  const std::vector<socket_address>& coordinator() const noexcept { return search_.addresses(); }
 
-  /// Resolves the coordinator's name, with retries: it may resolve only once its machine has
-  /// started.
-  task<> resolve_coordinator() {
-    for (;;) {
-      for (const std::string_view each : split(self_->coordinator, ',')) {
-        try {
-          const std::vector<socket_address> found = co_await resolve(std::string(each));
-          coordinator_.insert(coordinator_.end(), found.begin(), found.end());
-          listen_addresses_.push_back(found.front().text());
-        } catch (const error& failure) {
-          if (failure.code() != errc::host_not_found) throw;
-          last_problem_ = failure.what();
-        }
-      }
-      // Rank 0 needs only the port, and may not know the name that the others have for it.
-      if (!coordinator_.empty() || self_->rank == 0) co_return;
-      warn_if_late();
-      co_await sleep(std::chrono::milliseconds(500));
-    }
-  }
+  task<> resolve_coordinator() { return search_.resolve_names(*tasks_); }
 
  private:
   enum class stage : std::uint8_t { open, awaiting_abort, over };
@@ -118,7 +101,7 @@ class bootstrap : immovable {
     co_await wait_until(changed_, [this] { return stage_ != stage::open; }, deadline_);
     if (stage_ == stage::open) {
       const std::string why =
-          parent_ != nullptr ? concat(parent_name_, " does not answer") : last_problem_;
+          parent_ != nullptr ? concat(parent_name_, " does not answer") : search_.problem();
       const error alone(errc::timed_out,
                         concat("join: rank ", self_->rank, " did not reach rank 0 at ",
                                self_->coordinator, " within ", self_->timeout, ": ", why));
@@ -157,63 +140,89 @@ class bootstrap : immovable {
   }
 
   task<> join_tree(std::string own) {
-    const join_request fields{self_->job, self_->size, name_, std::move(own)};
-    const bootstrap_message request{bootstrap_message::kind::join, self_->rank, join_id_,
-                                    fields.encode()};
-    for (duration pause = std::chrono::milliseconds(1); round_ == 0; pause += pause / 2) {
-      if (self_->rank == 0 && start_listening()) {
-        root_.emplace(self_->size);
-        send_up(request);
-        co_return;
+    contribution_ = std::move(own);
+    if (self_->rank == 0) co_return co_await become_root();
+    while (round_ == 0) {
+      coordinator_search::contact parent = co_await search_.find();
+      co_await try_join(std::move(parent));
+    }
+  }
+
+  task<> become_root() {
+    for (duration pause = std::chrono::milliseconds(1);; pause += pause / 2) {
+      for (std::size_t port = 0; port < self_->ports.size(); ++port) {
+        if (start_listening(port)) {
+          root_.emplace(self_->size);
+          co_return send_up(join_message(port));
+        }
+        // The port may be held by another process that claims rank 0, which must be reported.
+        std::optional<coordinator_search::contact> holder = co_await search_.find_holder(port);
+        if (holder) co_await try_join(std::move(*holder));
+        if (round_ > 0) co_return;
       }
-      // If rank 0 finds its port taken, it connects to the port too, to learn who holds it.
-      co_await try_join_parent(request);
-      if (round_ > 0) co_return;
-      if (self_->rank == 0 && !found_other_job_ && clock::now() - start_ > grace) {
+      if (!found_other_job_ && clock::now() - start_ > grace) {
+        const std::size_t more = self_->ports.size() - 1;
         throw error(errc::address_in_use,
-                    concat("another program listens on the port of ", self_->coordinator));
+                    concat("another program listens on the port of ", self_->coordinator,
+                           more == 0 ? "" : concat(", and the next ", more, " are in use too")));
       }
-      warn_if_late();
       pause = std::min<duration>(pause, std::chrono::milliseconds(200));
       co_await sleep(pause);
     }
   }
 
-  void warn_if_late() {
-    if (clock::now() - start_ < grace || std::exchange(warned_, true)) return;
-    log(log_level::warn, "rank ", self_->rank, " still waits for its coordinator: ", last_problem_);
+  std::string job_at(std::size_t port) const { return self_->job + self_->ports[port].job_suffix; }
+
+  bootstrap_message join_message(std::size_t port) const {
+    const join_request fields{job_at(port), self_->size, name_, contribution_};
+    return {bootstrap_message::kind::join, self_->rank, join_id_, fields.encode()};
   }
 
-  /// Sends `request` to the coordinator. Ends when the first round ends or this attempt fails.
-  task<> try_join_parent(const bootstrap_message& request) {
-    try {
-      if (coordinator_.empty()) co_return;
-      channel link = co_await connect_to_rank(*owner_, coordinator_, options_, "");
-      parent_name_ = link.peer_id();
-      last_problem_ = concat(parent_name_, " went away");
-      parent_ = &connections_.emplace_back(std::move(link));
-    } catch (const error& failure) {
-      // TCP is allowed, so `no_lane` only means that the listener closed during the handshake.
-      const bool permanent = is_refusal(failure) && failure.code() != errc::no_lane;
-      if (permanent || failure.code() == errc::cancelled) throw;
-      last_problem_ = failure.what();
-      co_return;
-    }
-    parent_->post(request.encode());
+  task<> warn_if_late() {
+    co_await sleep(grace);
+    while (parent_ != nullptr && round_ == 0) co_await changed_.wait();
+    if (root_ || round_ > 0 || stage_ != stage::open) co_return;
+    log(log_level::warn, "rank ", self_->rank,
+        " still waits for its coordinator: ", search_.problem());
+  }
+
+  /// Asks `parent` to take this rank. Ends when the first round ends or this attempt fails.
+  task<> try_join(coordinator_search::contact parent) {
+    parent_name_ = parent.link.peer_id();
+    parent_problem_ = concat(parent_name_, " went away");
+    parent_ = &connections_.emplace_back(std::move(parent.link));
+    parent_->post(join_message(parent.place->port_index).encode());
+    is_accepted_ = false;
     tasks_->start(serve(*parent_), nullptr);
+    if (search_.has_choice()) {
+      co_await wait_until(
+          changed_, [this] { return is_accepted_ || parent_ == nullptr; },
+          clock::now() + coordinator_search::patience);
+      if (!is_accepted_ && parent_ != nullptr) {
+        parent_problem_ = concat("the port is held by ", parent_name_, ", which is no rank");
+        on_connection_lost(*parent_);
+      }
+    }
     co_await wait_until(changed_, [this] { return round_ > 0 || parent_ == nullptr; });
+    search_.pass_over(*parent.place, parent_problem_);
   }
 
   /// False if the port is taken, as it is for all but one of the ranks on a machine.
-  bool start_listening() {
+  bool start_listening(std::size_t port) {
+    // Numeric addresses, so that listening fails at once if it must.
+    const std::uint16_t number = self_->ports[port].number;
+    std::vector<std::string> addresses;
+    for (const socket_address& each : search_.primary_addresses())
+      addresses.push_back((port == 0 ? each : each.with_port(number)).text());
+    if (!self_->local) addresses = {wildcard_address(number)};
     try {
       listener_ = std::make_shared<listener>(
-          self_->local ? listen(*owner_, listen_addresses_, options_)
-                       : listen_everywhere(*owner_, self_->port, options_));
+          listen_avoiding(*owner_, addresses, options_, self_->port_numbers()));
     } catch (const error& failure) {
       if (failure.code() == errc::address_in_use) return false;
       throw;
     }
+    listening_port_ = port;
     tasks_->start(accept_children(listener_), nullptr);
     return true;
   }
@@ -299,7 +308,7 @@ class bootstrap : immovable {
       if (message.what != bootstrap_message::kind::join) {
         throw record_reader::bad("kind", "is not a join request");
       }
-      const bool ours = join_request::decode(message.text).job == self_->job;
+      const bool ours = join_request::decode(message.text).job == job_at(listening_port_);
       const auto reply =
           ours ? bootstrap_message::kind::accepted : bootstrap_message::kind::wrong_job;
       connection.post(bootstrap_message{reply, 0, 0, {}}.encode());
@@ -320,11 +329,13 @@ class bootstrap : immovable {
   void on_parent_message(const bootstrap_message& message) {
     switch (message.what) {
       case bootstrap_message::kind::accepted:
-        if (!self_->local && round_ == 0 && !listener_) start_listening();
+        is_accepted_ = true;
+        changed_.notify_all();
+        if (!self_->local && round_ == 0 && !listener_) start_listening(0);
         return;
       case bootstrap_message::kind::wrong_job:
         found_other_job_ = true;
-        last_problem_ = concat("the port is held by ", parent_name_, " of another job");
+        parent_problem_ = concat("the port is held by ", parent_name_, " of another job");
         return on_connection_lost(*parent_);
       case bootstrap_message::kind::claim_query:
         send_down(message);
@@ -373,20 +384,20 @@ class bootstrap : immovable {
   time_point start_ = clock::now();
   time_point deadline_;
   channel_options options_;
-  std::vector<socket_address> coordinator_;
-  std::vector<std::string>
-      listen_addresses_;  // Numeric, so that `listen` fails at once if it must.
+  coordinator_search search_;
+  std::string contribution_;  // To the first round.
 
   nursery* tasks_ = nullptr;
   cancel_source* steps_stop_ = nullptr;
   std::optional<bootstrap_root> root_;
   std::shared_ptr<listener> listener_;
+  std::size_t listening_port_ = 0;  // An index into the settings' ports.
   std::list<bootstrap_connection> connections_;
   bootstrap_connection* parent_ = nullptr;
   std::string parent_name_;
-  std::string last_problem_ = "it does not answer";
+  std::string parent_problem_;  // What to report if the parent is lost.
+  bool is_accepted_ = false;
   bool found_other_job_ = false;
-  bool warned_ = false;
 
   stage stage_ = stage::open;
   int round_ = 0;

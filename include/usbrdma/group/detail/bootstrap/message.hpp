@@ -66,7 +66,7 @@ struct bootstrap_message {
 struct join_request {
   static join_request decode(std::string data) {
     record_reader fields(std::move(data));
-    return {fields.get_text("job", 1024), fields.get<std::int32_t>("size"), fields.get_text("name"),
+    return {fields.get_text("job", 2048), fields.get<std::int32_t>("size"), fields.get_text("name"),
             fields.get_text("contribution", 1 << 16)};
   }
 

@@ -62,10 +62,9 @@ inline std::string machine_identity(std::string_view host_name) {
   return concat(boot.empty() ? host_name : std::string_view(boot), "/", network.st_ino);
 }
 
-/// Listens on every interface, with IPv6 too where the kernel has it.
-inline listener listen_everywhere(context& owner, std::uint16_t port,
-                                  const channel_options& options) {
-  return listen(owner, concat(kernel_has_ipv6() ? "[::]:" : "0.0.0.0:", port), options);
+/// The address for listening on every interface, with IPv6 too where the kernel has it.
+inline std::string wildcard_address(std::uint16_t port) {
+  return concat(kernel_has_ipv6() ? "[::]:" : "0.0.0.0:", port);
 }
 
 /// Whether `failure` is the peer's own answer, which would be the same at any of its addresses.

@@ -35,8 +35,9 @@ class wireup : immovable {
   const rank_info& own() const noexcept { return own_; }
 
   task<> run(bootstrap& tree) {
-    listener listening = self_->local ? listen(*owner_, "127.0.0.1:0", self_->channel)
-                                      : listen_everywhere(*owner_, 0, self_->channel);
+    const std::string address = self_->local ? "127.0.0.1:0" : wildcard_address(0);
+    listener listening =
+        listen_avoiding(*owner_, std::span(&address, 1), self_->channel, self_->port_numbers());
     own_.port = parse_address(listening.addresses().at(0)).port;
     co_await tree.resolve_coordinator();
     if (!self_->local) describe_networks(tree.coordinator());
@@ -85,9 +86,10 @@ class wireup : immovable {
     own_.subnets.resize(std::min(own_.subnets.size(), max_subnets));
     for (const socket_address& address : coordinator) {
       const std::optional<socket_address> source = source_toward(address);
-      if (source && !source->is_loopback() && !source->is_link_local()) {
-        own_.routed = source->host();
-      }
+      if (!source || source->is_loopback() || source->is_link_local()) continue;
+      own_.routed = source->host();
+      // An address that this machine has itself, as a container bridge's, shows no route.
+      if (source->host() != address.host()) return;
     }
   }
 

@@ -3,6 +3,7 @@
 // What `join` works from.
 
 #include <cstdint>
+#include <vector>
 
 #include <usbrdma/channel/options.hpp>
 #include <usbrdma/core/detail/compilation.hpp>
@@ -22,12 +23,19 @@ struct join_settings : launch {
 
   static constexpr std::size_t longest_job = 1024;
 
+  /// The numbers of `ports`.
+  std::vector<std::uint16_t> port_numbers() const {
+    std::vector<std::uint16_t> numbers;
+    for (const coordinator_port& each : ports) numbers.push_back(each.number);
+    return numbers;
+  }
+
   duration timeout;
   duration collective_timeout;
   duration probe_time;
   channel_options channel;
-  bool local = true;  ///< Whether everything stays on loopback.
-  std::uint16_t port = 0;
+  bool local = true;                    ///< Whether everything stays on loopback.
+  std::vector<coordinator_port> ports;  ///< The derived ones, or else the one that was given.
 };
 
 }  // namespace detail

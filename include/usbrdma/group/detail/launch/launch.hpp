@@ -2,15 +2,18 @@
 
 // Reads this process's rank, group size and coordinator from whichever launcher started it.
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <usbrdma/core/error.hpp>
 #include <usbrdma/core/log.hpp>
+#include <usbrdma/group/detail/launch/derived_ports.hpp>
 #include <usbrdma/group/detail/launch/mlx_table.hpp>
 #include <usbrdma/io/detail/net/address.hpp>
 
@@ -19,9 +22,11 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 struct launch {
   int rank = 0;
   int size = 1;
-  std::string coordinator;  ///< `HOST:PORT`. Only a group of one may lack it.
+  std::string coordinator;  ///< A list of `HOST:PORT`. Only a group of one may lack it.
   std::string job;          ///< The same on all ranks of a job. It may be empty.
   std::string source;       ///< Where rank and size came from, for messages.
+  /// If we chose the coordinator's port: that port, and then those to take if it is in use.
+  std::vector<coordinator_port> derived_ports;
 };
 
 /// What the program chose itself.
@@ -75,7 +80,7 @@ inline launch place(int rank, int size, std::string source) {
     throw bad_launch(source, ": rank ", rank, " is out of range: a group of ", size,
                      " has the ranks 0 to ", size - 1);
   }
-  return {rank, size, {}, {}, std::move(source)};
+  return {rank, size, {}, {}, std::move(source), {}};
 }
 
 inline launch place(const setting& rank, const setting& size) {
@@ -97,19 +102,28 @@ inline std::string address(std::string_view host, int port) {
   return bare_ipv6 ? concat("[", host, "]:", port) : concat(host, ":", port);
 }
 
-/// For launchers that give no port: one that keeps jobs apart, below the kernel's ephemeral range
-/// and torchrun's 29500.
-inline std::string address_for_job(std::string_view host, std::string_view job) {
-  std::uint32_t hash = 2'166'136'261U;
-  for (const char letter : job) hash = (hash ^ static_cast<unsigned char>(letter)) * 16'777'619U;
-  return address(host, static_cast<int>(20'000 + hash % 9'000));
+/// Makes the coordinator all of `hosts`, which are guesses at where rank 0 runs.
+inline void set_coordinator(launch& self, const std::vector<std::string>& hosts, int port) {
+  constexpr std::size_t max_hosts = 64;
+  std::vector<std::string> known;
+  for (const std::string& host : hosts) {
+    if (host.empty() || std::ranges::count(known, host) != 0 || known.size() == max_hosts) continue;
+    self.coordinator += concat(known.empty() ? "" : ",", address(host, port));
+    known.push_back(host);
+  }
 }
 
-/// The port after one that the launcher's own service occupies.
-inline std::string address_beside(const setting& host, const setting& port, int usual_port) {
-  if (!host) return {};
-  const int taken = port ? port.number(1, 65'535) : usual_port;
-  return address(host.text(), taken == 65'535 ? taken - 1 : taken + 1);
+inline void derive_coordinator(launch& self, const std::vector<std::string>& hosts,
+                               std::vector<coordinator_port> ports) {
+  set_coordinator(self, hosts, ports.front().number);
+  self.derived_ports = std::move(ports);
+}
+
+/// For a launcher whose own service listens at `host` and `port`.
+inline void coordinate_beside(launch& self, const setting& host, const setting& port,
+                              int usual_port) {
+  if (!host) return;
+  derive_coordinator(self, {host.text()}, ports_beside(port ? port.number(1, 65'535) : usual_port));
 }
 
 /// "box01" of "box[01-03,07],gpu5", and "r1n08" of "r[1-2]n[08-11]".
@@ -137,30 +151,40 @@ inline std::string slurm_job() {
   return job ? concat(job.text(), ".", step.text()) : "";
 }
 
-/// The first address in Open MPI's "JOB.0;tcp://ADDRESS,ADDRESS:PORT", which is mpirun's machine.
-inline std::string mpirun_host() {
-  constexpr std::string_view scheme = "tcp://";
+/// The addresses of mpirun's machine, from Open MPI 4's
+/// "JOB.0;tcp://ADDRESS,ADDRESS:PORT;tcp6://[ADDRESS]:PORT".
+inline std::vector<std::string> mpirun_addresses() {
   const setting contact{"OMPI_MCA_orte_hnp_uri"};
-  const std::size_t start = contact.text().find(scheme);
-  if (start == std::string::npos) return {};
-  const std::string hosts = contact.text().substr(start + scheme.size());
-  return hosts.substr(0, hosts.find_first_of(",:"));
+  std::vector<std::string> found;
+  for (std::string_view uri : split(contact.text(), ';')) {
+    if (!uri.starts_with("tcp://") && !uri.starts_with("tcp6://")) continue;
+    uri.remove_prefix(uri.find("//") + 2);
+    for (const std::string_view host : split(uri.substr(0, uri.rfind(':')), ','))
+      found.emplace_back(host);
+  }
+  return found;
 }
 
-/// MPI gives no coordinator address, so this is the best guess of where rank 0 runs.
-inline std::string mpi_coordinator(const launch& self, const setting& local_size,
-                                   const setting& slurm_hosts) {
-  std::string host;
-  if (local_size && local_size.number(1) == self.size) {
-    host = "127.0.0.1";
-  } else if (const setting master{"MASTER_ADDR"}) {
-    host = master.text();
-  } else if (slurm_hosts) {
-    host = first_slurm_host(slurm_hosts);
-  } else {
-    host = mpirun_host();
+/// The name of mpirun's machine, from Open MPI 5's "prterun-HOST-PID@1". It may hold hyphens.
+inline std::string mpirun_name() {
+  const setting space{"PMIX_NAMESPACE"};
+  const std::string_view name = std::string_view(space.text()).substr(0, space.text().rfind('@'));
+  const std::size_t first = name.find('-');
+  const std::size_t last = name.rfind('-');
+  if (name == space.text() || first == last || !parse_number<unsigned>(name.substr(last + 1)))
+    return {};
+  return std::string(name.substr(first + 1, last - first - 1));
+}
+
+/// MPI gives no coordinator, so this takes every guess of where rank 0 runs, the likeliest first.
+inline void coordinate_mpi(launch& self, const setting& local_size, const setting& slurm_hosts) {
+  std::vector<std::string> hosts{"127.0.0.1"};
+  if (!local_size || local_size.number(1) != self.size) {
+    hosts = {setting{"MASTER_ADDR"}.text(), slurm_hosts ? first_slurm_host(slurm_hosts) : ""};
+    for (std::string& each : mpirun_addresses()) hosts.push_back(std::move(each));
+    hosts.push_back(mpirun_name());
   }
-  return host.empty() ? "" : address_for_job(host, self.job);
+  derive_coordinator(self, hosts, ports_for_job(self.job));
 }
 
 inline std::optional<launch> own() {
@@ -190,8 +214,9 @@ inline launch jaccl(const setting& rank, const setting& devices) {
 
 inline launch mlx_ring(const setting& rank, const setting& hostfile) {
   const std::string origin = hostfile.described();
+  const mlx_table rows = hostfile ? read_mlx_table(hostfile.text(), origin) : mlx_table();
   std::vector<host_and_port> hosts;
-  for (const mlx_row& row : hostfile ? read_mlx_table(hostfile.text(), origin) : mlx_table()) {
+  for (const mlx_row& row : rows) {
     const std::string entry = concat(origin, ", rank ", hosts.size());
     if (row.empty() || row[0].size() != 1) throw bad_launch(entry, ": expected [\"HOST:PORT\"]");
     hosts.push_back(checked_address(row[0][0], entry));
@@ -209,7 +234,13 @@ inline launch mlx_ring(const setting& rank, const setting& hostfile) {
   const std::string& here = hosts[static_cast<std::size_t>(self.rank)].host;
   auto next = static_cast<std::size_t>(here == hosts[0].host ? size : self.rank);
   while (next < hosts.size() && hosts[next].host == here) ++next;
-  self.coordinator = address(hosts[next % hosts.size()].host, hosts[0].port);
+  next %= hosts.size();
+  std::vector<std::string> names;
+  for (const std::vector<std::string>& cell : rows[next]) {
+    for (const std::string& each : cell)
+      names.push_back(checked_address(each, concat(origin, ", rank ", next)).host);
+  }
+  set_coordinator(self, names, hosts[0].port);
   return self;
 }
 
@@ -224,7 +255,7 @@ inline std::optional<launch> mlx() {
                      "MLX_HOSTFILE and MLX_WORLD_SIZE is");
   }
   launch self = place(rank, size);
-  self.coordinator = address_beside({"NCCL_HOST_IP"}, {"NCCL_PORT"}, 12'345);
+  coordinate_beside(self, {"NCCL_HOST_IP"}, {"NCCL_PORT"}, 12'345);
   return self;
 }
 
@@ -232,7 +263,7 @@ inline std::optional<launch> torchrun() {
   const setting rank{"RANK"};
   if (!rank) return std::nullopt;
   launch self = place(rank, {"WORLD_SIZE"});
-  self.coordinator = address_beside({"MASTER_ADDR"}, {"MASTER_PORT"}, 29'500);
+  coordinate_beside(self, {"MASTER_ADDR"}, {"MASTER_PORT"}, 29'500);
   // Each machine's agent counts restarts by itself, so that count cannot be part of the name.
   self.job = setting{"TORCHELASTIC_RUN_ID"}.text();
   return self;
@@ -244,7 +275,7 @@ inline std::optional<launch> open_mpi() {
   launch self = place(rank, {"OMPI_COMM_WORLD_SIZE"});
   self.job = setting{"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}.text();
   // Under Slurm the step is that of Open MPI's daemons, which leaves out mpirun's own machine.
-  self.coordinator = mpi_coordinator(self, {"OMPI_COMM_WORLD_LOCAL_SIZE"}, {"SLURM_JOB_NODELIST"});
+  coordinate_mpi(self, {"OMPI_COMM_WORLD_LOCAL_SIZE"}, {"SLURM_JOB_NODELIST"});
   return self;
 }
 
@@ -253,7 +284,7 @@ inline std::optional<launch> pmi() {
   if (!rank) return std::nullopt;
   launch self = place(rank, {"PMI_SIZE"});
   self.job = slurm_job();
-  self.coordinator = mpi_coordinator(self, {"MPI_LOCALNRANKS"}, {"SLURM_STEP_NODELIST"});
+  coordinate_mpi(self, {"MPI_LOCALNRANKS"}, {"SLURM_STEP_NODELIST"});
   return self;
 }
 
@@ -264,7 +295,11 @@ inline std::optional<launch> slurm() {
   if (!hosts || !rank) return std::nullopt;
   launch self = place(rank, {"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"});
   self.job = slurm_job();
-  self.coordinator = address_for_job(first_slurm_host(hosts), self.job);
+  // The other two help where a node's name does not resolve, if they stand for the first node.
+  derive_coordinator(self,
+                     {first_slurm_host(hosts), setting{"MASTER_ADDR"}.text(),
+                      setting{"SLURM_LAUNCH_NODE_IPADDR"}.text()},
+                     ports_for_job(self.job));
   return self;
 }
 
@@ -301,6 +336,7 @@ inline launch read_launch(const launch_options& given = {}) {
 
   const setting coordinator{"USBRDMA_COORDINATOR"};
   std::string origin = concat("the coordinator that goes with ", self.source);
+  if (!given.coordinator.empty() || coordinator) self.derived_ports.clear();
   if (!given.coordinator.empty()) {
     self.coordinator = given.coordinator;
     origin = "the coordinator option";

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <usbrdma/core/detail/functional.hpp>
+#include <usbrdma/core/log.hpp>
 #include <usbrdma/io/detail/net/address.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
@@ -72,9 +73,23 @@ class deferred_listen {
   /// short for any lane to become suspect.
   static constexpr duration quick_answer = std::chrono::milliseconds(15);
 
+  /// Debian and Ubuntu also give a machine's own name a loopback address, 127.0.1.1.
+  static bool is_meant_as_loopback(const host_and_port& name) {
+    return name.host.find("localhost") != std::string::npos || name.host == "ip6-loopback" ||
+           !look_up(name, true).empty();
+  }
+
   static std::vector<socket_address> first_addresses(const std::vector<host_and_port>& names) {
     std::vector<socket_address> found;
-    for (const host_and_port& name : names) found.push_back(look_up(name).front());
+    for (const host_and_port& name : names) {
+      found.push_back(look_up(name).front());
+      if (!found.back().is_loopback() || is_meant_as_loopback(name)) continue;
+      // Listening more widely than the name says could expose a service that has no key.
+      announce("listening at ", quote(name.host),
+               " serves only this machine, because the name is the loopback address ",
+               found.back().host_text(),
+               " here. For other machines, listen at 0.0.0.0 or at the address of an interface");
+    }
     return found;
   }
 
