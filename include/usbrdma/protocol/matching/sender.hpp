@@ -173,7 +173,7 @@ class sender final : transfer_owner, immovable {
   /// several are in flight, they hide each other's round trips.
   bool is_quicker_whole(const match_key& key, std::size_t size) noexcept {
     if (size > limits::long_message || !core_->has(feature::no_round_trip)) return false;
-    if (offers_.size() > 0 || core_->stream.taken() > limits::long_message) return false;
+    if (offers_.size() > 0 || core_->stream.taken() > limits::stream_bytes / 4) return false;
     const bool is_ready = readies_.find(key) != nullptr;
     if (is_ready && size > limits::cheaply_copied) return false;
     return gains_little_as_a_transfer(core_->sessions, size, is_ready);

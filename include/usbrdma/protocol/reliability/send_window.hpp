@@ -33,7 +33,7 @@ class send_window {
       last_prompt_ = packets_.next() + 1;
     } else if (header.kind != packet_kind::ack) {
       last_lazy_ = packets_.next() + 1;
-      lazy_bytes_ += payload.size();
+      lazy_bytes_ += lazy_size(payload);
     }
     packet& entry = packets_.extend();
     entry.payload = {payload.data(), payload.size()};
@@ -106,7 +106,7 @@ class send_window {
 
   packet retire() noexcept {
     packet done = packets_.pop();
-    if (!done.header.has(packet_flag::prompt)) lazy_bytes_ -= done.payload.size();
+    if (!done.header.has(packet_flag::prompt)) lazy_bytes_ -= lazy_size(done.payload);
     return done;
   }
 
@@ -127,6 +127,11 @@ class send_window {
   }
 
  private:
+  /// A long message counts for nothing. Few are in flight, and an answer will acknowledge them.
+  static std::size_t lazy_size(const_bytes payload) noexcept {
+    return payload.size() <= limits::segment_bytes ? payload.size() : 0;
+  }
+
   fifo<packet> packets_{256};
   std::uint64_t written_ = 0;  // Packets that the lane has taken whole,
   std::size_t partly_ = 0;     // and bytes of the next.

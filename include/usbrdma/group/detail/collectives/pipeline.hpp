@@ -181,13 +181,25 @@ class pipeline {
         }
         if (parent == no_rank) request.complete(sum, group_->size());
       }
-      if (parent != no_rank) co_await group_->send(parent, so_far, self.label);
-      if (request.what.kind != collective::all_reduce) continue;
-
+      if (request.what.kind != collective::all_reduce) {
+        if (parent != no_rank) co_await group_->send(parent, so_far, self.label);
+        continue;
+      }
       const bytes result = self.chunk_of(self.out, at);
-      if (parent != no_rank) co_await group_->recv(parent, result, self.label);
+      if (parent != no_rank) co_await trade_for_result(parent, so_far, result, self.label);
       co_await send_to_others(self, parent, result);
     }
+  }
+
+  /// The receive is posted first, so that the parent needs no round trip. `result` may be `part`
+  /// itself, since no byte of it comes before the parent has all of `part`.
+  task<> trade_for_result(int parent, const_bytes part, bytes result, tag label) {
+    const environment* env = co_await this_environment{};
+    nursery both(*env);
+    both.start(group_->recv(parent, result, label), nullptr);
+    both.start(group_->send(parent, part, label), nullptr);
+    co_await both.join();
+    both.rethrow_cancellation();
   }
 
   task<> spread_along(worker self, int source) {
