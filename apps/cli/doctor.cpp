@@ -28,6 +28,7 @@ void run_doctor(const doctor_options& options) {
   }
   doctor::check_system(machine);
   doctor::check_interfaces(machine);
+  doctor::check_shared_subnets(machine);
   doctor::check_thunderbolt(machine);
   doctor::check_rdma(machine);
 

@@ -9,6 +9,7 @@ tool_sources = files(
   'pull.cpp',
   'doctor.cpp',
   'doctor/rdma.cpp',
+  'doctor/subnets.cpp',
   'doctor/system.cpp',
   'doctor/thunderbolt.cpp',
   'topo.cpp',

@@ -19,6 +19,7 @@ channel_tests = executable(
   'reset_test.cpp',
   'shared_test.cpp',
   'slow_resolver_test.cpp',
+  'subnet_test.cpp',
   '../lanes/tcp/batch_test.cpp',
   '../lanes/tcp/conformance_test.cpp',
   dependencies: [test_support, dependency('dl')],

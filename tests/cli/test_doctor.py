@@ -236,3 +236,23 @@ class Doctor(ToolTest):
         done = self.start("doctor", "--json", prefix=hosts.on(0)).wait()
         subjects = {each["subject"] for each in json.loads(done.stdout)["findings"]}
         self.assertLessEqual({"io_uring", "memlock", "cable0"}, subjects)
+
+    def test_interfaces_that_share_a_subnet_get_the_settings_that_they_need(self) -> None:
+        hosts = self.hosts("up", "open", "open")
+
+        def findings_after(*settings: str) -> dict[str, str]:
+            hosts("exec", 0, "sysctl", "-qw", *settings)
+            done = self.start("doctor", "--json", prefix=hosts.on(0)).wait()
+            found = json.loads(done.stdout)["findings"]
+            return {each["check"]: each["fix"] for each in found if each["subject"] == "cable0, cable1"}
+
+        self.assertEqual(findings_after("net.ipv4.conf.all.arp_ignore=0", "net.ipv4.conf.all.rp_filter=1"), {})
+        for cable in 0, 1:
+            hosts("exec", 0, "ip", "address", "add", f"169.254.{cable}.1/16", "dev", f"cable{cable}")
+            hosts("exec", 0, "ip", "address", "add", f"fe80::{cable}/64", "dev", f"cable{cable}")
+        strict = (f"net.ipv4.conf.cable{cable}.rp_filter=1" for cable in (0, 1))
+        self.assertEqual(findings_after(*strict), {"subnet": ""})
+        fixes = findings_after("net.ipv6.conf.all.disable_ipv6=1")
+        self.assertEqual(fixes.keys(), {"arp", "rp-filter"})
+        advice = [word.rstrip(",") for fix in fixes.values() for word in fix.split() if word.startswith("net.")]
+        self.assertEqual(findings_after(*advice), {"subnet": ""})

@@ -175,6 +175,40 @@ TEST_CASE("ranks whose hosts run 200 containers each find a link-local cable") {
   bed.expect("done");
 }
 
+TEST_CASE("a triangle forms with 169.254/16 on every cable, or with peer addresses") {
+  for (const bool has_peers : {false, true}) {
+    CAPTURE(has_peers);
+    test::cabled_hosts bed;
+    if (!bed.make({"ring", "3"})) return;
+    for (int host = 0; host < 3; ++host) {
+      const std::string number = std::to_string(host);
+      bed.change({"exec", number, "sysctl -qw net.ipv6.conf.all.disable_ipv6=1",
+                  "net.ipv4.conf.all.rp_filter=2"});
+      for (const auto& [cable, end] : {std::pair(host, 1), std::pair((host + 2) % 3, 2)}) {
+        const std::string start = ur::detail::concat("169.254.", cable, ".");
+        const std::string rest = has_peers ? ur::detail::concat(" peer ", start, 3 - end) : "/16";
+        const std::string device = ur::detail::concat("dev cable", cable);
+        bed.change({"exec", number, "ip address flush", device});
+        bed.change(
+            {"exec", number, "ip address add", ur::detail::concat(start, end, rest), device});
+      }
+    }
+    const auto work = [](ur::group& world, const test::rank_process& self) -> ur::task<> {
+      co_await test::check_collectives(world, 20'011);
+      std::string found;
+      for (int from = 0; from < 3; ++from) {
+        for (const ur::lane_info& lane : world.topology().link(from, (from + 1) % 3).lanes) {
+          if (lane.state == ur::lane_state::up) found += lane.name + " ";
+        }
+      }
+      self.report(found);
+    };
+    for (const char* root : {"169.254.0.1", "169.254.0.1", "169.254.2.2"}) bed.start(3, root, work);
+    bed.expect("tcp:cable0 tcp:cable1 tcp:cable2 ");
+    bed.expect("done");
+  }
+}
+
 TEST_CASE("a coordinator's name may map to 127.0.1.1 or appear late, and so may a cable") {
   test::cabled_hosts bed;
   if (!bed.make({"up", "open"})) return;

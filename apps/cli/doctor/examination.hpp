@@ -123,6 +123,7 @@ inline const path usb4_debugfs = "sys/kernel/debug/thunderbolt_ibverbs";
 
 void check_system(examination& machine);
 void check_interfaces(examination& machine);
+void check_shared_subnets(examination& machine);
 void check_rdma(examination& machine);
 void check_thunderbolt(examination& machine);
 

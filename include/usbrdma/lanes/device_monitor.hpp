@@ -4,9 +4,6 @@
 
 #include <dirent.h>
 #include <fcntl.h>
-#include <linux/netlink.h>
-#include <linux/rtnetlink.h>
-#include <sys/socket.h>
 
 #include <array>
 #include <cstdio>
@@ -15,6 +12,7 @@
 
 #include <usbrdma/core/detail/flat_map.hpp>
 #include <usbrdma/io/detail/loop/event_loop.hpp>
+#include <usbrdma/io/detail/net/link_table.hpp>
 #include <usbrdma/verbs/detail/port_facts.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
@@ -25,21 +23,14 @@ class device_monitor final : blocking_call {
   /// How often a channel should ask for the generation.
   static constexpr duration period = std::chrono::milliseconds(500);
 
-  explicit device_monitor(event_loop& loop) : loop_(&loop) {
-    descriptor socket(::socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK | SOCK_CLOEXEC, NETLINK_ROUTE));
-    const sockaddr_nl groups{AF_NETLINK, 0, 0,
-                             RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR};
-    if (socket &&
-        ::bind(socket.get(), reinterpret_cast<const sockaddr*>(&groups), sizeof groups) == 0) {
-      netlink_ = std::move(socket);
-    }
-  }
+  explicit device_monitor(event_loop& loop) : loop_(&loop) {}
 
   /// A counter that increases whenever a new survey might give a different result.
   std::uint64_t generation() {
     if (loop_->now() < next_scan_) return generation_;
     next_scan_ = loop_->now() + (period / 2);
-    if (take_netlink_messages()) note_change();
+    // Without netlink, anything may have changed.
+    if (!netlink_ || take_link_changes(netlink_.get())) note_change();
     // Scan in the blocking pool, because reading a port's state sends firmware commands on mlx5,
     // and takes the RTNL lock on E810.
     if (!scanning_ && (devices_ != 0 || ::access(folder_.c_str(), F_OK) == 0)) {
@@ -56,18 +47,6 @@ class device_monitor final : blocking_call {
   void note_change() noexcept {
     ++generation_;
     unsettled_until_ = loop_->now() + std::chrono::seconds(3);
-  }
-
-  /// Drains the netlink socket, and returns whether anything may have changed. Without netlink that
-  /// is always true.
-  bool take_netlink_messages() noexcept {
-    bool any = !netlink_;
-    char ignored = 0;
-    for (int count = 0; netlink_ && count < 4096; ++count) {
-      if (::recv(netlink_.get(), &ignored, 1, 0) < 0 && errno != ENOBUFS) break;
-      any = true;
-    }
-    return any;
   }
 
   /// Hashes the RDMA devices and their ports' states. Without devices the hash is zero.
@@ -106,7 +85,7 @@ class device_monitor final : blocking_call {
 
   event_loop* loop_;
   const std::string folder_ = sysfs_root() + "/class/infiniband";
-  descriptor netlink_;
+  descriptor netlink_ = subscribe_to_links();
   bool scanning_ = false;
   std::uint64_t latest_ = 0;  // Belongs to the blocking pool while `scanning_`.
   std::uint64_t devices_ = 0;

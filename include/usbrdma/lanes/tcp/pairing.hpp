@@ -27,6 +27,12 @@ inline constexpr std::uint8_t max_offered_addresses = 16;
   const std::size_t count = std::min<std::size_t>(interface.subnets.size(), max_offered_addresses);
   details.put(static_cast<std::uint8_t>(count));
   for (std::size_t i = 0; i < count; ++i) details.put(interface.subnets[i]);
+  const auto [is_shared, mixes_arp, filters_strictly] = interface.sharing;
+  for (const bool flag : {is_shared, mixes_arp, filters_strictly})
+    details.put(static_cast<std::uint8_t>(flag));
+  const std::size_t peers = std::min<std::size_t>(interface.peers.size(), max_offered_addresses);
+  details.put(static_cast<std::uint8_t>(peers));
+  for (std::size_t i = 0; i < peers; ++i) details.put(interface.peers[i]);
   return {lane_kind::tcp, interface.name, 0, interface.name, details.data()};
 }
 
@@ -35,6 +41,12 @@ inline constexpr std::uint8_t max_offered_addresses = 16;
   network_interface interface{end.name, {}};
   interface.subnets.resize(details.get<std::uint8_t>("count of addresses", max_offered_addresses));
   for (subnet& each : interface.subnets) each = details.get<subnet>("address");
+  if (details.at_end()) return interface;  // The first release sends no more.
+  auto& [is_shared, mixes_arp, filters_strictly] = interface.sharing;
+  for (bool* flag : {&is_shared, &mixes_arp, &filters_strictly})
+    *flag = details.get<std::uint8_t>("interface flag") != 0;
+  interface.peers.resize(details.get<std::uint8_t>("count of peers", max_offered_addresses));
+  for (point_to_point& each : interface.peers) each = details.get<point_to_point>("peer address");
   return interface;
 }
 
@@ -49,10 +61,13 @@ inline constexpr std::uint8_t max_offered_addresses = 16;
     if (const std::optional<socket_address> near = here.address_toward(far.address()))
       ways.push_back({here.name, near, far.address()});
   }
-  // Link-local addresses come last, and IPv6 ones first among them, because only those are routed
-  // correctly when there are several cables.
-  const auto rank = [](const tcp_way& way) {
-    return way.to.is_link_local() ? 2 + int{way.to.is_v4()} : int{!way.to.is_v4()};
+  // Only IPv6 link-local addresses keep to their interface whatever the routes and the settings of
+  // ARP are. So they come first where a subnet is shared, and otherwise first among the link-local.
+  const bool is_shared = here.sharing.is_shared || there.sharing.is_shared;
+  const auto rank = [is_shared](const tcp_way& way) {
+    if (!way.to.is_link_local()) return way.to.is_v4() ? 1 : 2;
+    if (way.to.is_v4()) return 4;
+    return is_shared ? 0 : 3;
   };
   insertion_sort(ways, [&](const auto& a, const auto& b) { return rank(a) < rank(b); });
   if (ways.size() > max_ways) ways.resize(max_ways);

@@ -41,6 +41,14 @@ class query_server final : heartbeat_thread::job {
     channels_.erase(token.channel);
   }
 
+  /// Replaces the listening sockets, after which the earlier ones may close.
+  void listen_at(const std::vector<shared_socket>& primary,
+                 const std::vector<shared_socket>& spare) {
+    const auto lock = thread_->lock();
+    state_of(port::primary).listening = port_state(primary).listening;
+    state_of(port::spare).listening = port_state(spare).listening;
+  }
+
   void forget(port which) noexcept {
     const auto lock = thread_->lock();
     state_of(which).listening.clear();

@@ -10,6 +10,7 @@
 
 #include <usbrdma/channel/channel.hpp>
 #include <usbrdma/channel/detail/heartbeat/query_server.hpp>
+#include <usbrdma/channel/detail/setup/interface_listeners.hpp>
 #include <usbrdma/channel/detail/setup/listen_sockets.hpp>
 #include <usbrdma/channel/detail/setup/local_endpoints.hpp>
 #include <usbrdma/channel/detail/setup/route.hpp>
@@ -33,6 +34,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     auto owner = share_until(shared_from_this(), [](channel_acceptor& last) {
       last.queries_.reset();
       last.spare_.close();
+      last.spare_by_interface_.close();
       last.stop_->cancel();
     });
     owner_ = owner;
@@ -53,6 +55,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     if (resolving_) resolving_->abandon();
     if (queries_) queries_->forget(query_server::port::primary);
     primary_.close();
+    primary_by_interface_.close();
     backlog_.clear();
     arrived_.notify_all();
   }
@@ -114,6 +117,44 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     for (const listen_sockets* listening : {&primary_, &spare_}) {
       for (const shared_socket& socket : listening->sockets())
         spawn(accept_loop(shared_from_this(), socket, listening == &primary_));
+    }
+    if (std::ranges::all_of(addresses, &socket_address::is_loopback)) return;
+    descriptor changes = subscribe_to_links();
+    if (!changes) return;  // Without netlink no interface can be listed, which `open` reports.
+    // The first time it cannot wait: a SYN that the wrong socket has taken stays with it.
+    listen_by_interface(outward_interfaces());
+    spawn(watch_interfaces(shared_from_this(),
+                           std::make_shared<pollable>(*loop_, std::move(changes))));
+  }
+
+  [[gnu::cold]] void listen_by_interface(const std::vector<network_interface>& interfaces) {
+    std::vector<shared_socket> retired;
+    for (const shared_socket& socket : primary_by_interface_.update(primary_, interfaces, retired))
+      spawn(accept_loop(shared_from_this(), socket, true));
+    for (const shared_socket& socket : spare_by_interface_.update(spare_, interfaces, retired))
+      spawn(accept_loop(shared_from_this(), socket, false));
+    if (queries_) {
+      queries_->listen_at(primary_by_interface_.sockets_with(primary_),
+                          spare_by_interface_.sockets_with(spare_));
+    }
+    for (const shared_socket& socket : retired) socket->release();
+  }
+
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): the frame keeps `self` alive.
+  [[gnu::cold]] task<> watch_interfaces(std::shared_ptr<channel_acceptor> /*self*/,
+                                        shared_socket changes) {
+    for (;;) {
+      try {
+        co_await changes->ready(direction::in, "listing interfaces");
+        co_await sleep(std::chrono::milliseconds(100));  // Changes come in bursts.
+        take_link_changes(changes->get("listing interfaces"));
+        const std::vector<network_interface> interfaces =
+            co_await offload(&outward_interfaces, "listing interfaces");
+        listen_by_interface(interfaces);
+      } catch (const error& failure) {
+        if (failure.code() == errc::cancelled) co_return;
+        log(log_level::info, "cannot look for new interfaces to listen on: ", failure.what());
+      }
     }
   }
 
@@ -271,7 +312,10 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
                                      std::shared_ptr<joinable> entry) {
     const std::shared_ptr<connection>& state = entry->state;
     channels_[state->token().channel] = entry;
-    if (!queries_) queries_.emplace(*loop_, primary_.sockets(), spare_.sockets());
+    if (!queries_) {
+      queries_.emplace(*loop_, primary_by_interface_.sockets_with(primary_),
+                       spare_by_interface_.sockets_with(spare_));
+    }
     queries_->add_channel(state->token(), state->heartbeats().activity());
     for (;;) {
       try {
@@ -355,6 +399,8 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   std::shared_ptr<deferred_listen> resolving_;
   listen_sockets primary_;
   listen_sockets spare_;
+  interface_listeners primary_by_interface_;
+  interface_listeners spare_by_interface_;
   std::shared_ptr<cancel_source> stop_ = loop_->make_background_stop();
   std::weak_ptr<channel_acceptor> owner_;
   pending_handshakes pending_;

@@ -9,6 +9,7 @@
 
 #include <usbrdma/channel/detail/setup/local_endpoints.hpp>
 #include <usbrdma/channel/detail/setup/route_table.hpp>
+#include <usbrdma/channel/detail/setup/setting_faults.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -59,14 +60,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
   }
 
   [[gnu::cold]] void start_routes(const std::vector<tcp_way>& given) {
-    for (const tcp_way& way : given) {
-      route& added = routes_.all().emplace_back();
-      const auto index = static_cast<std::uint32_t>(routes_.all().size());
-      added.ends = {control_transport::dialled_endpoint(way.interface, index),
-                    control_transport::dialled_endpoint("", index), true};
-      added.ways = {{{}, {}, way.to}};
-      added.was_given = true;
-    }
+    for (const tcp_way& way : given) routes_.add_given(way);
     remote_.take_change();
     routes_.update(local_.all(), remote_.all());
     for (route& each : routes_.all()) channel_->spawn(maintain(shared_from_this(), each));
@@ -102,6 +96,21 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
 
   void mark_tried(route& way) noexcept {
     if (!std::exchange(way.tried, true)) channel_->changed().notify_all();
+  }
+
+  /// Stops dialling a route if only a system setting can mend it, and says so.
+  [[gnu::cold]] void check_settings(route& way) {
+    const setting_fault fault =
+        way.needs_setting ? setting_fault::none : find_setting_fault(way, routes_);
+    if (fault == setting_fault::none) return;
+    way.needs_setting = true;
+    if (is_first_warning(std::string(describe(fault)))) {
+      log(log_level::warn, way.ends.local.name, " cannot be used to reach ", channel_->peer_name(),
+          ": ", describe(fault));
+    }
+    route* added = fault == setting_fault::arp_flux ? routes_.fall_back_from(way) : nullptr;
+    if (added != nullptr) channel_->spawn(maintain(shared_from_this(), *added));
+    channel_->changed().notify_all();
   }
 
   void note_attempt(route& way, unsigned variant, const result<>& outcome) {
@@ -144,6 +153,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
       while (!way.was_given && !routes_.is_open(way) && routes_.waits_for_others(way)) {
         co_await channel_->changed().wait();
       }
+      if (way.tried && !routes_.is_open(way)) check_settings(way);
       if (!routes_.is_open(way) && !(routes_.is_kept(way) && routes_.is_wanted(way))) continue;
       const unsigned variant = way.variant % way.ends.variants;
       pause = std::clamp(2 * pause, shortest_pause, longest_pause(way));

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include <usbrdma/channel/channel.hpp>
+#include <usbrdma/channel/detail/setup/first_connection.hpp>
 #include <usbrdma/channel/detail/setup/lane_connector.hpp>
-#include <usbrdma/io/detail/net/race.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -76,15 +76,6 @@ inline std::vector<std::string> split_addresses(std::span<const std::string> lis
     state->heartbeats().add(socket->release(), heartbeat_role::standby, handshaker.path());
   state->establish();
   co_return opened;
-}
-
-/// The first connection carries no data, so it keeps to packets that cross any path.
-inline task<shared_socket> connect_first(event_loop& loop, std::vector<socket_address> addresses) {
-  const auto connect_to = [&loop](socket_address to) -> task<shared_socket> {
-    const tcp_way way{{}, {}, to};
-    co_return co_await connect_by(loop, way, to.port(), least_mtu);
-  };
-  return race_addresses(std::move(addresses), std::chrono::milliseconds(25), connect_to);
 }
 
 [[gnu::cold]] inline error explain_handshake_failure(const error& failure,

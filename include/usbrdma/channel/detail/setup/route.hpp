@@ -47,6 +47,8 @@ struct route {
   bool tried = false;
   bool opening = false;
   bool was_warned_of = false;
+  /// Whether only a system setting can mend it. It is then dialled only if no lane is left.
+  bool needs_setting = false;
   /// When the failures began, if the last attempt was one.
   time_point failing_since = never;
   /// The one of `pairing::variants` to try next. Each session of the lane starts with the first,

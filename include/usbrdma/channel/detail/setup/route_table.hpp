@@ -31,6 +31,36 @@ class route_table {
     return lane != nullptr && lane->has_been_up;
   }
 
+  /// Whether no lane, other than one to a given address, uses either of its ends.
+  bool has_idle_ends(const route& way) const noexcept {
+    return !is_in_use(way.ends.local, &pairing::local) &&
+           !is_in_use(way.ends.remote, &pairing::remote);
+  }
+
+  /// Adds a route to an address that the user gave, or that stands in for one. It follows the
+  /// routing table, which now leads through `way.interface`.
+  [[gnu::cold]] route& add_given(const tcp_way& way) {
+    route& added = routes_.emplace_back();
+    const auto index = ++given_count_;
+    added.ends = {control_transport::dialled_endpoint(way.interface, index),
+                  control_transport::dialled_endpoint("", index), true};
+    added.ways = {{{}, {}, way.to}};
+    added.was_given = true;
+    return added;
+  }
+
+  /// Makes sure of a route to the subnet of `way` that is bound to no interface, and so takes
+  /// packets from any. Returns it if it is new.
+  [[gnu::cold]] route* fall_back_from(const route& way) {
+    const network_interface here = interface_of(way.ends.local);
+    for (route& each : routes_) {
+      if (!each.was_given || !here.address_toward(each.ways.front().to)) continue;
+      each.was_replaced = false;
+      return nullptr;
+    }
+    return &add_given(way.ways.front());
+  }
+
   /// Whether a route is still of use. One that has worked stays when it is no longer offered, since
   /// the peer's note that it is back might have no other route to arrive by.
   bool is_kept(const route& way) const noexcept {
@@ -44,6 +74,7 @@ class route_table {
   /// Whether to dial a route that has no lane.
   bool is_wanted(const route& way) const noexcept {
     if (way.was_given) return needs_own_lane(way);
+    if (way.needs_setting) return !channel_->lanes().any_carries();
     if (way.is_exclusive()) {
       return !any_conflicting(way, [this](const route& other) { return is_open(other); }) &&
              !waits_for_others(way);
@@ -63,7 +94,10 @@ class route_table {
     }
     if (is_guess(way) && !has_been_up(way)) {
       const auto is_dialling = [](const route& other) { return other.opening && is_guess(other); };
-      return std::ranges::count_if(routes_, is_dialling) >= max_guesses_at_once;
+      // On a switch every pairing works, and two lanes on one port only get in each other's way.
+      const auto goes_first = [](const route& other) { return is_expected(other) && !other.tried; };
+      return std::ranges::count_if(routes_, is_dialling) >= max_guesses_at_once ||
+             any_conflicting(way, goes_first);
     }
     const auto has_lane = [this](const route& other) { return is_open(other); };
     return way.is_exclusive() && any_conflicting(way, [&](const route& other) {
@@ -116,6 +150,7 @@ class route_table {
         if (each.kind == control_kind) known->ways = control_transport::ways_for(ends);
         if (known->ends.local != ends.local || known->ends.remote != ends.remote) {
           known->mtu = 0;
+          known->needs_setting = false;
           known->variant = 0;
           known->first_variant_works = false;
         }
@@ -259,6 +294,7 @@ class route_table {
 
   connection* channel_;
   std::list<route> routes_;
+  std::uint32_t given_count_ = 0;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

@@ -18,16 +18,12 @@
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
-/// Whether this is an IPv6 link-local address, which does not identify the cable that it is on.
-inline bool is_scoped(const subnet& network) noexcept {
-  return !network.address().is_v4() && network.address().is_link_local();
-}
-
-/// This machine's interfaces. An interface keeps its scoped addresses only if it has no others.
+/// This machine's interfaces. One keeps its scoped addresses only if it has no subnet of its own.
 inline std::vector<network_interface> useful_interfaces() {
   std::vector<network_interface> all = outward_interfaces();
   for (network_interface& each : all) {
-    if (!std::ranges::all_of(each.subnets, is_scoped)) std::erase_if(each.subnets, is_scoped);
+    if (each.sharing.is_shared || std::ranges::all_of(each.subnets, &subnet::is_scoped)) continue;
+    std::erase_if(each.subnets, [](const subnet& own) { return own.is_scoped(); });
   }
   return all;
 }
@@ -41,10 +37,9 @@ inline std::vector<socket_address> neighbouring(std::span<const network_interfac
     for (const subnet& far : theirs) {
       // Container bridges have the same address on every machine.
       const auto owns = [&far](const network_interface& near) { return near.owns(far.host); };
-      if (is_scoped(far) != scoped || std::ranges::any_of(ours, owns)) continue;
+      if (far.is_scoped() != scoped || std::ranges::any_of(ours, owns)) continue;
       for (const network_interface& near : ours) {
-        const auto covers = [&far](const subnet& own) { return own.contains(far.host); };
-        if (std::ranges::none_of(near.subnets, covers)) continue;
+        if (!near.address_toward(far.address())) continue;
         const socket_address address(far.host, port,
                                      scoped ? ::if_nametoindex(near.name.c_str()) : 0);
         if (std::ranges::count(found, address) == 0) found.push_back(address);

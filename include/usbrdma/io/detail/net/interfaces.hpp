@@ -28,8 +28,30 @@ struct subnet {
     return true;
   }
 
+  bool covers(const socket_address& other) const noexcept {
+    return contains(other.host()) && address().is_v4() == other.is_v4();
+  }
+
+  /// Whether this is an IPv6 link-local address, which does not identify the cable that it is on.
+  bool is_scoped() const noexcept { return !address().is_v4() && address().is_link_local(); }
+
   socket_address::octets host{};
   std::uint8_t prefix = 0;
+};
+
+/// An address that was added with `peer`, which reaches `far` and not its own subnet.
+struct point_to_point {
+  socket_address::octets own{};
+  subnet far;
+};
+
+/// What follows from an interface's being on one subnet with another of its machine.
+struct subnet_sharing {
+  bool is_shared = false;
+  /// With `arp_ignore` at 0, it answers ARP requests for the other's address too.
+  bool mixes_arp = false;
+  /// With `rp_filter` at 1, it drops what the routing table would answer through the other.
+  bool filters_strictly = false;
 };
 
 struct network_interface {
@@ -41,13 +63,18 @@ struct network_interface {
   /// Its own address on the subnet of `far`, if it has one.
   std::optional<socket_address> address_toward(const socket_address& far) const {
     for (const subnet& own : subnets) {
-      if (own.contains(far.host()) && own.address().is_v4() == far.is_v4()) return own.address();
+      if (own.covers(far)) return own.address();
+    }
+    for (const point_to_point& link : peers) {
+      if (link.far.covers(far)) return socket_address(link.own, 0);
     }
     return std::nullopt;
   }
 
   std::string name;
   std::vector<subnet> subnets;
+  std::vector<point_to_point> peers{};
+  subnet_sharing sharing{};
 };
 
 inline subnet subnet_of(const ifaddrs& entry) {
@@ -72,7 +99,13 @@ inline std::vector<network_interface> list_interfaces() {
     auto at = std::find_if(found.begin(), found.end(),
                            [&](const auto& each) { return each.name == name; });
     if (at == found.end()) at = found.insert(at, {name, {}});
-    at->subnets.push_back(subnet_of(*entry));
+    const subnet own = at->subnets.emplace_back(subnet_of(*entry));
+    // Without a peer, this field has the address itself or its subnet's broadcast address.
+    const sockaddr* far = entry->ifa_dstaddr;
+    if (far != nullptr && far->sa_family == entry->ifa_addr->sa_family &&
+        !own.covers(socket_address(*far))) {
+      at->peers.push_back({own.host, {socket_address(*far).host(), own.prefix}});
+    }
   }
   return found;
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-// Asks the kernel what sort of device each network interface is. Unlike sysfs, netlink answers for
-// the calling thread's network namespace.
+// Asks the kernel what sort of device each network interface is, and to report changes. Unlike
+// sysfs, netlink answers for the calling thread's network namespace.
 
 #include <linux/netlink.h>
 #include <linux/rtnetlink.h>
@@ -88,6 +88,25 @@ inline std::string_view netlink_attribute(std::string_view attributes, unsigned 
       rest.remove_prefix(std::min<std::size_t>(NLMSG_ALIGN(head.nlmsg_len), rest.size()));
     }
   }
+}
+
+/// A socket that becomes readable when an interface or its addresses change. It is empty where the
+/// system refuses one.
+inline descriptor subscribe_to_links() noexcept {
+  descriptor socket(::socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK | SOCK_CLOEXEC, NETLINK_ROUTE));
+  const sockaddr_nl groups{AF_NETLINK, 0, 0, RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR};
+  if (socket &&
+      ::bind(socket.get(), reinterpret_cast<const sockaddr*>(&groups), sizeof groups) == 0)
+    return socket;
+  return {};
+}
+
+/// Drains such a socket, and returns whether it had a message.
+inline bool take_link_changes(int subscription) noexcept {
+  int count = 0;
+  char ignored = 0;
+  while (count < 4096 && (::recv(subscription, &ignored, 1, 0) >= 0 || errno == ENOBUFS)) ++count;
+  return count > 0;
 }
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

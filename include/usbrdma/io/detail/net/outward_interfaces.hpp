@@ -12,6 +12,7 @@
 #include <usbrdma/core/detail/sort.hpp>
 #include <usbrdma/io/detail/net/interfaces.hpp>
 #include <usbrdma/io/detail/net/link_table.hpp>
+#include <usbrdma/io/detail/net/shared_subnets.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -72,7 +73,9 @@ inline bool is_virtual(const link_facts& link, const std::vector<link_facts>& al
 /// This machine's. It may block.
 inline std::vector<network_interface> outward_interfaces() {
   std::vector<network_interface> interfaces = list_interfaces();
-  return choose_outward(std::move(interfaces), list_links());
+  interfaces = choose_outward(std::move(interfaces), list_links());
+  mark_shared_subnets(interfaces);
+  return interfaces;
 }
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

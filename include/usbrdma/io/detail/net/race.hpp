@@ -17,8 +17,9 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 ///
 /// If all fail, it throws `errc::connection_refused` if any did, since that shows that the host was
 /// reached, and else the first failure. A failure that `is_final` is thrown at once.
-template <class Connect, class Task = std::invoke_result_t<Connect&, const socket_address&>>
-Task race_addresses(std::vector<socket_address> addresses, duration attempt_delay, Connect connect,
+template <class Connect, class Address = socket_address,
+          class Task = std::invoke_result_t<Connect&, const Address&>>
+Task race_addresses(std::vector<Address> addresses, duration attempt_delay, Connect connect,
                     bool (*is_final)(const error&) = nullptr) {
   ensure(!addresses.empty(), "there is an address to try");
   const environment* env = co_await this_environment{};
@@ -27,7 +28,7 @@ Task race_addresses(std::vector<socket_address> addresses, duration attempt_dela
   std::optional<error> failure;
   std::size_t running = 0;
   signal stop_waiting;
-  const auto try_address = [&](socket_address address) -> task<> {
+  const auto try_address = [&](Address address) -> task<> {
     bool decided = true;
     try {
       typename Task::value_type connected = co_await connect(address);
@@ -43,7 +44,7 @@ Task race_addresses(std::vector<socket_address> addresses, duration attempt_dela
     if (--running == 0 || decided) stop_waiting.notify_all();
     if (decided) attempts.stop().cancel();
   };
-  for (const socket_address& address : addresses) {
+  for (const Address& address : addresses) {
     // A stop request must not throw here, before the attempts have been joined.
     if (running > 0) static_cast<void>(co_await attempt(wait_for(stop_waiting, attempt_delay)));
     if (attempts.stop().cancelled()) break;
