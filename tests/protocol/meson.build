@@ -5,6 +5,7 @@ protocol = executable(
   'bad_input_test.cpp',
   'ending_test.cpp',
   'ready_test.cpp',
+  'slow_lane_test.cpp',
   'urgency_test.cpp',
   dependencies: test_support,
 )

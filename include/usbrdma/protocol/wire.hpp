@@ -103,12 +103,18 @@ inline constexpr std::uint8_t has_yours = 4;    // On fenced: your count has rea
 inline constexpr std::uint8_t wants_yours = 8;  // On fenced: send me your count.
 }  // namespace packet_flag
 
+/// No receiver gives a transfer this id, so in every release it drops a chunk that has it.
+inline constexpr std::uint64_t no_transfer = 0;
+
 struct packet_header {
   bool has(std::uint8_t flag) const noexcept { return (flags & flag) != 0; }
 
   std::size_t payload_size() const noexcept {
     return kind == packet_kind::placed || kind == packet_kind::read ? 0 : size;
   }
+
+  /// Whether it is padding that measures the lane.
+  bool is_probe() const noexcept { return kind == packet_kind::chunk && id == no_transfer; }
 
   /// Whether more packets of the same fragment follow.
   bool is_inside_fragment() const noexcept {

@@ -20,7 +20,7 @@ struct cabled_pair : immovable {
       each.on_lost_session = [](std::uint32_t) {};
       each.on_ended = [] {};
     }
-    for (const double rate : rates) plug_in(rate);
+    for (const double rate : rates) plug_in(plain_cable(rate));
     world.run_for(10ms);
   }
 
@@ -29,10 +29,15 @@ struct cabled_pair : immovable {
     for (host& each : hosts) each.reset();
   }
 
-  void plug_in(double rate) {
-    cable& wiring = cables.emplace_back();
-    wiring.rate = rate;
-    wiring.latency = 25us;
+  static cable plain_cable(double rate) {
+    cable made;
+    made.rate = rate;
+    made.latency = 25us;
+    return made;
+  }
+
+  void plug_in(const cable& model) {
+    cable& wiring = cables.emplace_back(model);
     wiring.window = socket_buffers;
     const auto id = static_cast<std::uint32_t>(cables.size());
     for (host& each : hosts) {

@@ -130,6 +130,8 @@ class host final : engine_host, immovable {
   }
 
   const std::size_t side;
+  /// If set, sending takes the loop's time, at so many bytes a second. That is no absence.
+  double send_rate = 0;
   /// Whether it has closed or reset the channel.
   bool gave_up = false;
   std::function<void(std::uint32_t session_id)> on_lost_session;
@@ -153,6 +155,7 @@ class host final : engine_host, immovable {
 
   void pass() {
     if (is_away()) return world_->at(away_until_, [this] { pass(); });
+    if (world_->now < sending_until_) return world_->at(sending_until_, [this] { pass(); });
     scheduled_ = false;
     const heap::charge theirs(true);
     if (left_at_ != never) absence_ = away_until_ - std::exchange(left_at_, never);
@@ -161,8 +164,15 @@ class host final : engine_host, immovable {
     if (world_->now >= engine_->next_tick()) engine_->tick();
     if (std::exchange(woken_, false)) engine_->pump();
     absence_ = {};
+    if (send_rate > 0) spend_time_on_sends();
     world_->check(heap::held <= heap_limit, "memory: the engines hold ", heap::held, " bytes");
     set_timer();
+  }
+
+  void spend_time_on_sends() {
+    std::size_t size = 0;
+    for (wire_end* end : ends_) size += end->take_count_sent();
+    sending_until_ = world_->now + time_for(size, send_rate);
   }
 
   void set_timer() {
@@ -225,6 +235,7 @@ class host final : engine_host, immovable {
   std::vector<wire_end*> ends_;
   time_point left_at_ = never;
   time_point away_until_;
+  time_point sending_until_;
   duration absence_{};
   time_point timer_;
   bool woken_ = false;

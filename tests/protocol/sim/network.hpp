@@ -100,6 +100,8 @@ class network : immovable {
   void choose_speed(cable& which) {
     which.rate = static_cast<double>(rng().spread(4'000'000, 4'000'000'000));
     which.latency = rng().spread(1us, 2ms);
+    which.jitter = rng().one_in(4) ? rng().spread(1us, 2ms) : duration::zero();
+    which.burst = rng().one_in(4) ? rng().spread(4 << 10, 256 << 10) : 0;
   }
 
   void stall(route& which, std::size_t side, duration time) {

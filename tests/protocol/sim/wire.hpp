@@ -9,11 +9,19 @@
 
 namespace sim {
 
+inline duration time_for(std::size_t size, double rate) {
+  return saturate(std::chrono::duration<double>(static_cast<double>(size) / rate));
+}
+
 /// What all the sessions of one lane have in common.
 struct cable {
+  static constexpr double burst_rate = 4e9;
+
   lane_traits traits;
   double rate = 0;  // In bytes a second.
   duration latency{};
+  duration jitter{};       // Each frame takes up to this much longer.
+  std::size_t burst = 0;   // A token bucket: so many bytes can leave at `burst_rate` after a pause.
   std::size_t window = 0;  // The bytes that may be sent and not yet read.
   std::uint64_t loss = 0;  // While faults are on, one frame in this many has to be sent again.
   bool carries = true;
@@ -38,6 +46,9 @@ class wire_end : immovable {
   const lane_traits& traits() const noexcept { return cable_->traits; }
   bool is_fencing() const noexcept { return state_ == state::fencing; }
   bool is_gone() const noexcept { return state_ == state::fenced && !owes_fenced_; }
+
+  /// The bytes that its pipe has taken since the last call.
+  std::size_t take_count_sent() noexcept { return std::exchange(count_sent_, 0); }
 
   /// From now on nothing from this end arrives, and nobody is told.
   void mute() noexcept { muted_ = true; }
@@ -69,6 +80,7 @@ class wire_end : immovable {
     }
     const std::size_t count = taken.size();
     unread_ += count;
+    count_sent_ += count;
     // A sound cable delivers at least once a millisecond. Another may hold back all until its end.
     const std::size_t largest =
         world_->cables_are_sound ? static_cast<std::size_t>(cable_->rate * 1e-3) : count;
@@ -202,13 +214,24 @@ class wire_end : immovable {
     time_point due{};
   };
 
+  /// When the last of `size` more bytes will have left.
+  time_point transmit(std::size_t size) {
+    const double rate = cable_->rate;
+    tokens_spent_until_ =
+        std::max(tokens_spent_until_, world_->now - time_for(cable_->burst, rate)) +
+        time_for(size, rate);
+    busy_until_ =
+        std::max(busy_until_, world_->now) + time_for(size, std::max(rate, cable::burst_rate));
+    return std::max(busy_until_, tokens_spent_until_);
+  }
+
   void launch(frame next) {
     const heap::charge ours(false);
     const std::size_t size =
         next.what == frame::kind::write ? next.transfer.local.size() : next.data.size();
-    const std::chrono::duration<double> on_the_wire(static_cast<double>(size) / cable_->rate);
-    busy_until_ = std::max(busy_until_, world_->now) + saturate(on_the_wire);
-    next.due = busy_until_ + cable_->latency;
+    next.due = transmit(size) + cable_->latency;
+    if (cable_->jitter > duration::zero())
+      next.due += duration(world_->rng.below(static_cast<std::uint64_t>(cable_->jitter.count())));
     if (world_->injecting_faults && world_->rng.one_in(cable_->loss)) {
       next.due += world_->rng.spread(1ms, 130ms);
       world_->count("frames lost and sent again");
@@ -304,9 +327,11 @@ class wire_end : immovable {
   std::vector<frame> held_;  // Until the next flush.
   std::deque<frame> flying_;
   time_point busy_until_;
+  time_point tokens_spent_until_;
   bool moving_ = false;
   bool muted_ = false;
   std::size_t unread_ = 0;
+  std::size_t count_sent_ = 0;
   bool wants_room_ = false;
   std::size_t on_device_ = 0;
 

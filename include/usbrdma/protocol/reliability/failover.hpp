@@ -28,6 +28,7 @@ class silence_detector {
 
   /// Ends the tick. A silent one counts only if the lane is to blame.
   void end_tick(bool to_blame) noexcept { ticks_ = silent_ ? ticks_ + (to_blame ? 1 : 0) : 0; }
+  bool is_silent() const noexcept { return silent_; }
   unsigned ticks() const noexcept { return ticks_; }
 
  private:

@@ -66,7 +66,7 @@ class lane_session final : lane_sink, immovable {
       metrics_.latency.on_sent(window_.packets().next(), is_empty, *now_);
     }
     if (measured) metrics_.outbound.on_sent(payload.size(), *now_);
-    if (part == nullptr) metrics_.bytes_sent += payload.size();
+    if (part == nullptr && !header.is_probe()) metrics_.bytes_sent += payload.size();
     packet_header& queued = window_.push(header, payload, part, measured);
     queued.ack = arrived();
     if (*absence_ > duration::zero()) queued.set_absence(*absence_);
@@ -74,6 +74,17 @@ class lane_session final : lane_sink, immovable {
   }
 
   void ping() { queue({.kind = packet_kind::ack, .flags = packet_flag::prompt}); }
+
+  /// Measures the lane, which must have nothing in flight, with bytes that the peer drops.
+  void probe(const_bytes padding, const probe_purpose& purpose) {
+    metrics_.probes.on_sent(purpose, *now_);
+    pings_ = opening_pings - 1;  // The peer is awake afterwards, which gives a true round trip.
+    queue({.kind = packet_kind::chunk,
+           .flags = packet_flag::prompt,
+           .size = static_cast<std::uint32_t>(padding.size()),
+           .id = no_transfer},
+          padding);
+  }
 
   /// Makes the next `transmit` send an acknowledgement, even if no packet asked for one.
   void owe_ack() noexcept { ack_due_ = true; }
@@ -136,10 +147,7 @@ class lane_session final : lane_sink, immovable {
   }
 
   void end_fragment(fragment& part) noexcept {
-    const bool is_read = part.parent->is_read();
-    (is_read ? metrics_.inbound : metrics_.outbound)
-        .on_delivered(part.size, *now_, &part.departure);
-    (is_read ? metrics_.bytes_received : metrics_.bytes_sent) += part.size;
+    metrics_.on_fragment_delivered(part.departure, part.size, part.parent->is_read(), *now_);
     fragments_.erase(part);
     --fragment_count_;
     extent_count_ -= part.extents;
@@ -221,7 +229,11 @@ class lane_session final : lane_sink, immovable {
   void retire() {
     while (window_.can_retire()) {
       const packet done = window_.retire();
-      if (done.measured) metrics_.outbound.on_delivered(done.payload.size(), *now_);
+      if (done.header.is_probe()) {
+        metrics_.on_probe_delivered(done.payload.size(), *now_);
+      } else if (done.measured) {
+        metrics_.outbound.on_delivered(done.payload.size(), *now_);
+      }
       metrics_.latency.on_acknowledged(window_.packets().first(), *now_);
       events_->on_acknowledged(*this, done);
     }
@@ -280,7 +292,7 @@ class lane_session final : lane_sink, immovable {
 
   void deliver() {
     const packet_header& header = reader_.header();
-    if (header.kind != packet_kind::read && header.kind != packet_kind::reply)
+    if (header.kind != packet_kind::read && header.kind != packet_kind::reply && !header.is_probe())
       metrics_.bytes_received += header.size;
     events_->on_packet(*this, header, reader_.kept());
     if (header.kind == packet_kind::reply) reads_.pop();

@@ -32,6 +32,10 @@ class session_set : immovable {
     return nullptr;
   }
 
+  std::ptrdiff_t count_taking_data() const noexcept {
+    return std::ranges::count_if(sessions_, &lane_session::takes_data);
+  }
+
   /// Reserves the id of a session whose handshake has begun. A `fenced` packet for that id cancels
   /// the reservation, so that `attach` fails.
   bool reserve(std::uint32_t id) {
@@ -153,17 +157,29 @@ class session_set : immovable {
   void tick(duration heartbeat) {
     bool answered = false;
     bool any_silent = false;
+    bool any_overdue = false;
+    const lane_session* nearest = nullptr;  // Of those that are not silent.
     for (const auto& each : sessions_) {
       answered |= each->take_answered();
-      any_silent |= each->is_open() && each->silence().was_silent(is_watched(*each), *now_);
+      if (!each->is_open()) continue;
+      if (each->silence().was_silent(is_watched(*each), *now_)) {
+        any_silent = true;
+        any_overdue |= each->awaits_answer();
+      } else if (nearest == nullptr ||
+                 each->metrics().latency.value() < nearest->metrics().latency.value()) {
+        nearest = each.get();
+      }
     }
     for (const auto& each : sessions_) {
       if (!each->is_open()) continue;
       each->silence().end_tick(each->awaits_answer() && answered);
+      // Most pauses begin with a delayed acknowledgement, and that is not worth pinging every lane.
+      const bool is_asked =
+          any_overdue || each->silence().is_silent() || (any_silent && each.get() == nearest);
       if (each->silence().ticks() * tick_period >= silence_limit(*each)) {
         fail(*each, {"it fell silent while another lane answered"});
       } else if (!each->awaits_answer() &&
-                 (any_silent || *now_ - each->last_heard() >= heartbeat / 2)) {
+                 (is_asked || *now_ - each->last_heard() >= heartbeat / 2)) {
         each->ping();
       }
     }

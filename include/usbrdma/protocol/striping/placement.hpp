@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
 
-#include <usbrdma/memory/detail/mapping.hpp>
-#include <usbrdma/protocol/reliability/session_set.hpp>
+#include <usbrdma/protocol/striping/lane_ranking.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -23,7 +23,9 @@ inline lane_session* session_for_segment(const session_set& sessions, std::size_
     const lane_metrics& metrics = each->metrics();
     const double queued =
         std::max(metrics.outbound.seconds_in_flight(), to_seconds(metrics.busy_until - now));
-    double cost = queued + metrics.outbound.seconds_for(size) + (metrics.latency.seconds() / 2);
+    const double rate =
+        queued > 0 ? metrics.outbound.rate() : metrics.probes.capacity(metrics.outbound);
+    double cost = queued + (static_cast<double>(size) / rate) + (metrics.latency.seconds() / 2);
     cost += each->silence().ticks() * to_seconds(tick_period);
     if (each->id() == preferred) cost *= 0.5;
     if (cost < best_cost) {
@@ -39,11 +41,13 @@ inline lane_session* session_for_segment(const session_set& sessions, std::size_
 inline bool gains_little_as_a_transfer(const session_set& sessions, std::size_t size,
                                        bool is_ready) noexcept {
   constexpr double acknowledgement = 10e-6;
+  const lane_ranking ranking(sessions, false, size);
   const lane_metrics* fastest = nullptr;
   double total_rate = 0;
   for (const auto& each : sessions.all()) {
     if (!each->takes_data()) continue;
     if (each->traits().cheap_sends || each->traits().max_direct > 0) return false;
+    if (ranking.of(*each) != lane_rank::primary) continue;
     const lane_metrics& metrics = each->metrics();
     total_rate += metrics.outbound.rate();
     if (fastest == nullptr || metrics.outbound.rate() > fastest->outbound.rate())
@@ -65,26 +69,40 @@ class fragment_planner {
     std::uint32_t remote_key = 0;         // with this key.
   };
 
-  /// `slack` is the queue, in seconds, that a lane may hold beyond its round trip.
-  fragment_planner(const session_set& sessions, const transfer& work, double slack, time_point now)
-      : sessions_(&sessions), work_(&work), slack_(slack), now_(now) {}
+  /// The bytes that wait for a lane.
+  struct backlog {
+    std::uint64_t all = 0;
+    std::uint64_t as_urgent = 0;  // Those of the transfer's priority, and above.
+  };
 
-  /// A lane and a size for the front of `run` consecutive bytes, with `backlog` bytes waiting in
-  /// all. It chooses none if every lane is full, or would finish later than one that is.
-  choice choose(std::uint64_t run, std::uint64_t backlog) const {
-    const lane_session* quickest = nullptr;
-    const double finish = common_finish(backlog, quickest);
+  /// `slack` is the queue, in seconds, that a lane may hold beyond its round trip.
+  fragment_planner(const session_set& sessions, const lane_ranking& ranking, const transfer& work,
+                   backlog waiting, double slack, time_point now)
+      : sessions_(&sessions),
+        ranking_(&ranking),
+        work_(&work),
+        waiting_(waiting),
+        slack_(slack),
+        now_(now) {
+    survey_primary_lanes();
+  }
+
+  /// A lane and a size for the front of `run` consecutive bytes. It chooses none if every lane is
+  /// full, or would finish later than one that is.
+  choice choose(std::uint64_t run) const {
+    const double finish = common_finish();
     choice best;
+    double best_start = std::numeric_limits<double>::infinity();
     for (const auto& each : sessions_->all()) {
-      if (!each->takes_data() || !has_room(*each)) continue;
-      if (best.over != nullptr && drain_time(*each) >= drain_time(*best.over)) continue;
-      const std::size_t share = estimator(*each).bytes_in(finish - drain_time(*each));
-      if (share < smallest_fragment / 2 && each.get() != quickest && !needs_measuring(*each))
-        continue;
+      const std::optional<forecast> expected = forecast_for(*each);
+      if (!expected || expected->start >= best_start || !has_room(*each)) continue;
+      const std::size_t share = expected->bytes_by(finish);
+      if (share < expected->least_share && each.get() != quickest_) continue;
       choice next = choice_for(*each);
       if (next.local != nullptr && each->on_device() >= each->traits().direct_depth) continue;
       next.size = size_for(next, share, run);
       best = next;
+      best_start = expected->start;
     }
     return best;
   }
@@ -108,34 +126,102 @@ class fragment_planner {
   static constexpr duration shortest_urgent_absence = std::chrono::milliseconds(10);
   /// Below this much time on the wire, a fragment is not worth its system call.
   static constexpr double shortest_fragment = 20e-6;
+  /// A secondary lane has to deliver in this part of the time that the others take, so that it is
+  /// not the last even if its rate is somewhat lower than was measured.
+  static constexpr double secondary_margin = 0.75;
+  /// It is left out unless it saves this many seconds, since using a lane costs time too.
+  static constexpr double least_saving = 100e-6;
+  /// Where the hosts are the limit all lanes seem to finish together, whatever their shares, and
+  /// the shares would drift apart. So a primary lane counts as this much faster, up to the fastest.
+  static constexpr double evening_factor = 1.125;
+
+  /// What a lane is counted on for. Times are seconds from now.
+  struct forecast {
+    std::size_t bytes_by(double time) const noexcept {
+      return static_cast<std::size_t>(std::clamp((std::min(time, end) - start) * rate, 0.0, 1e12));
+    }
+
+    double start = 0;
+    double end = std::numeric_limits<double>::infinity();
+    double rate = 0;
+    std::size_t least_share = smallest_fragment / 2;
+  };
 
   const rate_estimator& estimator(const lane_session& which) const noexcept {
-    return work_->is_read() ? which.metrics().inbound : which.metrics().outbound;
+    return ranking_->estimator(which);
   }
 
   double drain_time(const lane_session& which) const noexcept {
     return estimator(which).seconds_in_flight() + (which.metrics().latency.seconds() / 2);
   }
 
-  /// In how many seconds the backlog would be delivered, if each lane that can help took its share.
-  double common_finish(std::uint64_t backlog, const lane_session*& quickest) const noexcept {
+  double lateness(const lane_session& which) const noexcept {
+    return which.metrics().lateness.seconds(which.metrics().latency, now_);
+  }
+
+  /// The time that a window has to cover: the least round trip, and some of a distant lane's
+  /// jitter.
+  double usual_round_trip(const lane_session& which) const noexcept {
+    const double least = which.metrics().latency.seconds();
+    return ranking_->is_distant(which) ? least + std::min(lateness(which), 2 * least) : least;
+  }
+
+  void survey_primary_lanes() noexcept {
     double earliest = std::numeric_limits<double>::infinity();
-    double finish = earliest;
+    auto load = static_cast<double>(waiting_.as_urgent);
+    double rate = 0;
     for (const auto& each : sessions_->all()) {
-      if (!each->takes_data()) continue;
-      const double one_fragment =
-          drain_time(*each) + estimator(*each).seconds_for(smallest_fragment);
-      if (one_fragment < earliest) quickest = each.get();
+      if (!each->takes_data() || ranking_->of(*each) != lane_rank::primary) continue;
+      const rate_estimator& measured = estimator(*each);
+      const double start = drain_time(*each);
+      const double one_fragment = start + measured.seconds_for(smallest_fragment);
+      if (one_fragment < earliest) quickest_ = each.get();
       earliest = std::min(earliest, one_fragment);
+      load += (start + to_seconds(measured.absence())) * measured.rate();
+      rate += measured.rate();
+      top_rate_ = std::max(top_rate_, measured.rate());
+      primary_capacity_ += ranking_->capacity(*each);
     }
+    if (quickest_ != nullptr) primary_finish_ = load / rate;
+  }
+
+  forecast primary_forecast(const lane_session& which) const noexcept {
+    const rate_estimator& measured = estimator(which);
+    const double rate = std::min(evening_factor * measured.rate(), top_rate_);
+    // The rate of a share includes its round trip, which is measured less often and less well.
+    const bool is_shared = waiting_.all >= smallest_fragment;
+    const double latency = is_shared ? 0 : which.metrics().latency.seconds() / 2;
+    return {.start = latency + (static_cast<double>(measured.in_flight()) / rate), .rate = rate};
+  }
+
+  /// Nothing, if the lane is to have no part of this transfer.
+  std::optional<forecast> forecast_for(const lane_session& which) const noexcept {
+    if (!which.takes_data()) return {};
+    const lane_rank rank = ranking_->of(which);
+    if (rank == lane_rank::primary) return primary_forecast(which);
+    const double capacity = ranking_->capacity(which);
+    const double saving = primary_finish_ * capacity / (primary_capacity_ + capacity);
+    if (rank == lane_rank::unmeasured || saving < least_saving) return {};
+    const double start =
+        std::max(drain_time(which), estimator(which).seconds_in_flight() + lateness(which));
+    return forecast{.start = start / secondary_margin,
+                    .end = primary_finish_,
+                    .rate = estimator(which).rate() * secondary_margin,
+                    .least_share = smallest_fragment};
+  }
+
+  /// In how many seconds the backlog would be delivered, if each lane that can help took its share.
+  double common_finish() const noexcept {
+    double finish = std::numeric_limits<double>::infinity();
     // The second round leaves out the lanes that are busy beyond the first round's answer.
-    for (int round = 0; round < 2 && quickest != nullptr; ++round) {
-      auto load = static_cast<double>(backlog);
+    for (int round = 0; round < 2; ++round) {
+      auto load = static_cast<double>(waiting_.all);
       double rate = 0;
       for (const auto& each : sessions_->all()) {
-        if (!each->takes_data() || drain_time(*each) > finish) continue;
-        load += drain_time(*each) * estimator(*each).rate();
-        rate += estimator(*each).rate();
+        const std::optional<forecast> expected = forecast_for(*each);
+        if (!expected || expected->start > std::min(finish, expected->end)) continue;
+        load += expected->start * expected->rate;
+        rate += expected->rate;
       }
       if (rate > 0) finish = load / rate;
     }
@@ -145,15 +231,17 @@ class fragment_planner {
   bool is_urgent() const noexcept { return slack_ < 1e-3; }
 
   /// A lone lane holds up no other, however slow it is. One of several has to earn its window.
-  bool is_alone() const noexcept {
-    return std::ranges::count_if(sessions_->all(), &lane_session::takes_data) == 1;
-  }
+  bool is_alone() const noexcept { return sessions_->count_taking_data() == 1; }
 
   /// A token bucket makes a slow lane look fast at first, so a window grows no faster than the
   /// lane has delivered.
+  ///
+  /// Acknowledgements queue behind the peer's data, so the two directions' rates follow the ratio
+  /// of their windows. One part of the window does not depend on the rate, and that evens them out.
   std::size_t window(const lane_session& which) const noexcept {
     const std::size_t ample = std::max(cached_queue, estimator(which).bytes_in(1e-3));
-    const std::size_t wanted = estimator(which).bytes_in(which.metrics().latency.seconds()) +
+    const std::size_t wanted = smallest_fragment +
+                               estimator(which).bytes_in(usual_round_trip(which)) +
                                std::min(estimator(which).bytes_in(slack_), ample);
     const std::uint64_t growth_limit = first_window + estimator(which).delivered();
     const std::size_t least = is_urgent() ? 0 : which.traits().least_window;
@@ -190,15 +278,6 @@ class fragment_planner {
                std::min(window(which) + more, largest_window);
   }
 
-  /// A lane that was measured as slow would never get the work that shows it to be fast again. So
-  /// it gets a small fragment now and then, for at most a hundredth of the time.
-  bool needs_measuring(const lane_session& which) const noexcept {
-    const double cost =
-        which.metrics().latency.seconds() + estimator(which).seconds_for(smallest_fragment);
-    return estimator(which).in_flight() == 0 &&
-           to_seconds(now_ - estimator(which).last_used()) > std::clamp(100 * cost, 0.05, 5.0);
-  }
-
   choice choice_for(lane_session& which) const noexcept {
     const lane_traits& traits = which.traits();
     const bool able = traits.max_direct > 0 && (!work_->is_read() || traits.direct_reads);
@@ -220,13 +299,20 @@ class fragment_planner {
                                     : std::min(limits::chunk_bytes, way.over->traits().max_direct);
     const std::size_t wanted = std::min(std::max(share, worthwhile), full_fragment(*way.over));
     if (run <= std::min(wanted + (worthwhile / 2), largest)) return run;
-    return std::min({round_up(wanted, 4096), largest / 128 * 128, std::size_t{run}});
+    const std::size_t nearest_pages = (wanted + 2048) / 4096 * 4096;
+    return std::min({nearest_pages, largest / 128 * 128, std::size_t{run}});
   }
 
   const session_set* sessions_;
+  const lane_ranking* ranking_;
   const transfer* work_;
+  backlog waiting_;
   double slack_;
   time_point now_;
+  const lane_session* quickest_ = nullptr;  // The primary lane that would deliver a fragment first.
+  double top_rate_ = 0;
+  double primary_capacity_ = 0;
+  double primary_finish_ = 0;  // When the primary lanes alone would have delivered `as_urgent`.
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

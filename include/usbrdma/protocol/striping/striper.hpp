@@ -4,10 +4,12 @@
 // failure.
 
 #include <array>
+#include <numeric>
 
 #include <usbrdma/core/detail/pool.hpp>
 #include <usbrdma/protocol/reliability/stream.hpp>
 #include <usbrdma/protocol/striping/placement.hpp>
+#include <usbrdma/protocol/striping/prober.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -16,7 +18,7 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 class striper : immovable {
  public:
   striper(session_set& sessions, outgoing_stream& stream, const time_point& now)
-      : sessions_(&sessions), stream_(&stream), now_(&now) {}
+      : sessions_(&sessions), stream_(&stream), now_(&now), prober_(sessions, now) {}
 
   /// The transfer must not be empty, and none of it may be in flight.
   void start(transfer& work) noexcept {
@@ -77,7 +79,11 @@ class striper : immovable {
     tried_inline_ = false;
     if (sessions_->has_barrier()) return;
     if (stream_->has_unsent()) send_segments();
-    if (backlog_[0] + backlog_[1] > 0) send_fragments();
+    for (const bool reads : {true, false}) {
+      if (const std::uint64_t backlog = backlog_down_to(priority::bulk, reads); backlog > 0)
+        send_fragments(reads, backlog);
+    }
+    prober_.pump();
   }
 
   void on_acknowledged(lane_session& over, const packet& sent) {
@@ -157,13 +163,22 @@ class striper : immovable {
     std::size_t extents = 0;
   };
 
-  std::uint64_t& backlog_of(const transfer& work) noexcept { return backlog_[work.is_read()]; }
+  std::uint64_t& backlog_of(const transfer& work) noexcept {
+    return backlogs_[work.is_read()][static_cast<std::size_t>(work.urgency)];
+  }
+
+  std::uint64_t backlog_down_to(priority lowest, bool reads) const noexcept {
+    const auto& bytes = backlogs_[reads];
+    return std::accumulate(bytes.begin(), bytes.begin() + static_cast<int>(lowest) + 1,
+                           std::uint64_t{0});
+  }
 
   list<transfer, transfer>& queue_of(const transfer& work) noexcept {
     return queues_[work.is_read()][static_cast<std::size_t>(work.urgency)];
   }
 
   void send_segments() {
+    std::size_t sent = 0;
     while (stream_->has_unsent()) {
       const std::size_t size = stream_->bytes_of(stream_->peek()).size();
       lane_session* over = session_for_segment(*sessions_, size, preferred_, *now_);
@@ -175,7 +190,9 @@ class striper : immovable {
       const bool more_follows = stream_->has_unsent() || (over->fragment_count() == 0 &&
                                                           next_transfer(queues_[0]) != nullptr);
       if (size >= batched_segment || !more_follows) over->transmit();
+      sent += size;
     }
+    prober_.on_traffic(false, sent);
   }
 
   bool should_prompt(const lane_session& over) const noexcept {
@@ -194,20 +211,21 @@ class striper : immovable {
                frames);
   }
 
-  void send_fragments() {
+  void send_fragments(bool reads, std::uint64_t backlog) {
     const double slack = *now_ < urgent_until_ ? urgent_slack : normal_slack;
-    for (const std::size_t direction : {1U, 0U}) {
-      while (transfer* work = next_transfer(queues_[direction])) {
-        const fragment* replay = work->replays.front();
-        const std::uint64_t run =
-            replay != nullptr ? replay->size : work->local.size() - work->next;
-        const fragment_planner::choice way =
-            fragment_planner(*sessions_, *work, slack, *now_).choose(run, backlog_[direction]);
-        if (way.over == nullptr) break;
-        ++fragments_sent_;
-        send(cut(*work, shape_for(*work, way)), way);
-      }
+    const lane_ranking ranking(*sessions_, reads, backlog);
+    while (transfer* work = next_transfer(queues_[reads])) {
+      const fragment* replay = work->replays.front();
+      const std::uint64_t run = replay != nullptr ? replay->size : work->local.size() - work->next;
+      const fragment_planner::backlog waiting{backlog_down_to(priority::bulk, reads),
+                                              backlog_down_to(work->urgency, reads)};
+      const fragment_planner::choice way =
+          fragment_planner(*sessions_, ranking, *work, waiting, slack, *now_).choose(run);
+      if (way.over == nullptr) break;
+      ++fragments_sent_;
+      send(cut(*work, shape_for(*work, way)), way);
     }
+    prober_.on_traffic(reads, backlog);
   }
 
   transfer* next_transfer(const std::array<list<transfer, transfer>, 3>& queues) const noexcept {
@@ -361,10 +379,11 @@ class striper : immovable {
   session_set* sessions_;
   outgoing_stream* stream_;
   const time_point* now_;
+  prober prober_;
   pool<fragment> fragments_{1024};
   // Reads load the other direction of the lanes, so they wait apart from what is pushed.
   std::array<std::array<list<transfer, transfer>, 3>, 2> queues_;
-  std::array<std::uint64_t, 2> backlog_{};
+  std::array<std::array<std::uint64_t, 3>, 2> backlogs_{};
   unsigned fragments_sent_ = 1;
   std::uint32_t preferred_ = 0;
   bool tried_inline_ = false;
