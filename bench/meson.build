@@ -4,7 +4,9 @@ executable(
   'workloads',
   'programs/workloads/main.cpp',
   'programs/workloads/absence.cpp',
+  'programs/workloads/answers.cpp',
   'programs/workloads/cost.cpp',
+  'programs/workloads/one_buffer.cpp',
   'programs/workloads/ping_pong.cpp',
   'programs/workloads/soak.cpp',
   'programs/workloads/stream.cpp',
@@ -35,6 +37,7 @@ if queue_peers_found
   )
 endif
 
+executable('delay_line', 'programs/delay_line.cpp')
 executable('progress', 'programs/progress.cpp', dependencies: own_dep)
 executable('extents', 'programs/extents.cpp', dependencies: own_dep)
 executable('writev_blocks', 'peers/writev_blocks.cpp')

@@ -94,6 +94,9 @@ class Bed:
             raise Failed(f"cables {' '.join(command[2:])}: {done.stderr.strip()}")
         return done.stdout
 
+    def namespace(self, host: int) -> str:
+        return f"{self._name}-{host}"
+
     @staticmethod
     def address(host: int, cable: int = 0) -> str:
         return f"10.88.{cable}.{host + 1}"

@@ -16,6 +16,8 @@ int main(int argc, char** argv) {
                                                            {"idle", idle},
                                                            {"crowd", crowd},
                                                            {"soak", soak},
+                                                           {"answers", answers},
+                                                           {"one-buffer", one_buffer},
                                                            {"absent-channel", absent_channel},
                                                            {"absent-socket", absent_socket},
                                                            {"ping-pong", ping_pong},

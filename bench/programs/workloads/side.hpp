@@ -75,6 +75,8 @@ ur::task<> memory(side& self);
 ur::task<> idle(side& self);
 ur::task<> crowd(side& self);
 ur::task<> soak(side& self);
+ur::task<> answers(side& self);
+ur::task<> one_buffer(side& self);
 ur::task<> absent_channel(side& self);
 ur::task<> absent_socket(side& self);
 ur::task<> ping_pong(side& self);
