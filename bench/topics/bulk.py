@@ -4,6 +4,7 @@ from harness import Plot, Row, Target, Trial, ours
 from peers import mptcp, sockets, ucx
 
 SIZE = 4 << 20
+DEPTH = 4
 MEDIUM = 16 << 10
 OPERATIONS = ("send", "write", "read")
 OURS = {operation: ours.bulk(operation, "--size", SIZE) for operation in OPERATIONS}
@@ -21,16 +22,25 @@ def ahead_of(*rivals: str) -> list[Target]:
     return [Target("send", "Gb/s", ">=", 1, [rival]) for rival in rivals]
 
 
+def as_ucx_sends(trial: Trial) -> dict[str, float]:
+    """Like ucx_perftest: one buffer on each side for all the messages in flight, and no checks of them."""
+    caller, listener = ours.workload(trial, "one-buffer", trial.seconds, [SIZE, DEPTH], pin=True)
+    report = caller.json(trial.seconds + 60)
+    listener.wait()
+    trial.bed.check_counters(report["bytes"])
+    return {"Gb/s": report["bytes"] * 8e-9 / report["seconds"]}
+
+
 def cpu_bound(name: str, title: str, cables: list[str], targets: list[Target]) -> Row:
-    """Each side gets a core, as UCX's do. UCX reuses one buffer, where our default has four."""
+    """Each side gets a core, as UCX's do. "send" cycles through four buffers, and checks each message."""
     rivals = {"limit": sockets.limit, "ucx": ucx.bulk(SIZE, 30)}
     return Row(
         name, title, cables=cables,
         contenders={"send": ours.bulk("send", "--size", SIZE, pin=True),
-                    "one-buffer": ours.bulk("send", "--size", SIZE, "--depth", 1, pin=True),
+                    "one-buffer": as_ucx_sends,
                     **rivals,
                     **{f"{key}-reno": sockets.without_pacing(run) for key, run in rivals.items()}},
-        targets=[*targets, Target("send", "Gb/s", ">=", 1, ["ucx", "ucx-reno"])])
+        targets=[*targets, Target("one-buffer", "Gb/s", ">=", 1, ["ucx", "ucx-reno"])])
 
 
 def one_at_a_time(trial: Trial, every_cable: bool = True) -> dict[str, float]:
@@ -73,14 +83,15 @@ ROWS = [
                     "ucx": ucx.bulk(MEDIUM, 1)},
         targets=[Target("send", "Gb/s", ">=", 0.85, ["limit"]), *ahead_of("ucx")]),
     cpu_bound("bulk/fast", "4 MiB messages on 4 × 10 Gb/s", ["10gbit"] * 4,
-              [Target("send", "Gb/s", ">=", 0.9, ["limit", "limit-reno"])]),
+              [Target("send", "Gb/s", ">=", 0.95, ["limit", "limit-reno"]),
+               Target("send", "Gb/s", ">=", 1, ["ucx", "ucx-reno"])]),
     cpu_bound("bulk/open", "4 MiB messages on one open cable", ["open"], []),
     Row("bulk/one-message", "One 1 MiB message at a time on 4 × 2 Gb/s, with 32 KiB token buckets",
         cables=["2gbit/32kb"] * 4,
         # So small a bucket costs the host a timer for each packet. The limit shows what that leaves.
         contenders={"four-cables": one_at_a_time, "one-cable": one_at_a_time_on_one_cable,
                     "limit-reno": sockets.without_pacing(sockets.limit)},
-        targets=[Target("four-cables", "Gb/s", ">=", 3, ["one-cable"])]),
+        targets=[Target("four-cables", "Gb/s", ">=", 0.9, ["limit-reno"])]),
     Row("bulk/sizes", "Throughput by message size on 4 × 2 Gb/s", cables=EQUAL, rounds=1, seconds=1,
         contenders={"usbrdma": our_sizes, "ucx": ucx_sizes},
         plot=Plot("throughput-by-size.svg", "message size", "Gb/s", x_is_size=True)),
