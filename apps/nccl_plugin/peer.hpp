@@ -79,8 +79,8 @@ class peer : public std::enable_shared_from_this<peer> {
     std::uint64_t value;
   };
 
-  /// No larger message is sent before its receive is posted.
-  static constexpr std::size_t eager_limit = 64 << 10;
+  /// The send of a larger message completes only once the peer has it.
+  static constexpr std::size_t eager_limit = 65 << 10;
   /// More messages than a channel holds for receives that are not posted.
   static constexpr std::uint64_t most_unread = 1 << 16;
 

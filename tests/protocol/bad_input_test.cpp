@@ -187,6 +187,16 @@ TEST_CASE("chunks that overtake their offer stay within the receive, and within 
   frame_is_refused("ready frame", frame::ready{{}, {}, large, 0, 0});
 }
 
+TEST_CASE("an announcement cannot start an accepted offer a second time") {
+  victim side;
+  side.say(frame::ready{{.tag = 9}, {}, large, 1, 0});
+  side.start_send();
+  side.say(frame::accept{1, 0, 0});
+  const std::uint64_t packets = side.first_session().window().packets().next();
+  side.say(frame::ready{{}, {}, large, 2, 0});
+  CHECK(side.first_session().window().packets().next() == packets);
+}
+
 TEST_CASE("a chunk cannot reach beyond its message") {
   for (const std::uint64_t offset : {std::uint64_t{large - 7}, UINT64_MAX - 3}) {
     is_refused("range of a chunk", [&](victim& side) {

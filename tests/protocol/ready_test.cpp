@@ -11,10 +11,11 @@ constexpr duration one_way = 5ms;
 
 /// Host 0 sends to host 1, over cables so long that a round trip cannot be overlooked.
 struct distant_pair : cabled_pair {
-  explicit distant_pair(std::size_t lanes = 1) : cabled_pair(std::vector(lanes, 1e9)) {
+  explicit distant_pair(std::size_t lanes = 1, duration latency = one_way)
+      : cabled_pair(std::vector(lanes, 1e9)) {
     // Until the lanes have delivered something, their windows are small.
     finish(reach(request_params::kind::write, 8 << 20));
-    for (cable& each : cables) each.latency = one_way;
+    for (cable& each : cables) each.latency = latency;
   }
 
   operation& send(std::size_t size, std::uint64_t tag = 0) {
@@ -29,7 +30,7 @@ struct distant_pair : cabled_pair {
   operation& start(std::size_t side, request_params::kind what, bytes buffer, std::uint64_t tag) {
     request_params params = params_for(what);
     params.buffer = buffer;
-    params.key.tag = tag;
+    params.key = {tag, space};
     return hosts.at(side).submit(params, nullptr, [](const operation&) {});
   }
 
@@ -45,6 +46,7 @@ struct distant_pair : cabled_pair {
     return time / one_way;
   }
 
+  std::uint64_t space = 0;
   std::deque<std::vector<std::byte>> buffers;
 };
 
@@ -60,17 +62,46 @@ TEST_CASE("a large message needs no round trip if its receive was posted early")
   }
 }
 
-TEST_CASE("a long message goes whole and waits for its receive, unless striping it saves more") {
-  constexpr std::size_t size = limits::long_message;
+TEST_CASE("a user's long message goes whole only once its receive is there") {
+  constexpr std::size_t size = limits::cheaply_copied;
   distant_pair pair;
+  const operation& early = pair.send(size);
+  pair.settle();
+  CHECK_FALSE(early.finished);
+  pair.crossings(early, pair.recv(size));
+
+  const operation& waiting = pair.recv(size);
+  pair.settle();
   const operation& whole = pair.send(size);
   CHECK(pair.finish(whole) < one_way);
-  pair.settle();
-  CHECK(pair.crossings(whole, pair.recv(size)) == 0);
+  pair.crossings(whole, waiting);
+}
 
-  cabled_pair slow(std::vector(4, 250e6));
-  slow.finish(slow.reach(request_params::kind::write, 8 << 20));
-  CHECK(to_seconds(slow.finish(slow.transfer(0, size, priority::normal))) < size / 250e6 * 0.7);
+TEST_CASE("the library's own long message goes whole at once, unless striping it saves more") {
+  constexpr std::size_t size = limits::long_message;
+  distant_pair alone;
+  alone.space = 1;
+  const operation& whole = alone.send(size);
+  CHECK(alone.finish(whole) < one_way);
+  alone.settle();
+  CHECK(alone.crossings(whole, alone.recv(size)) == 0);
+
+  distant_pair striped(4, 25us);
+  striped.space = 1;
+  const operation& offered = striped.send(size);
+  striped.settle();
+  CHECK_FALSE(offered.finished);
+}
+
+TEST_CASE("receives that are cancelled again and again send next to nothing") {
+  distant_pair pair;
+  const std::uint64_t before = pair.session(1, 1).window().packets().next();
+  for (int poll = 0; poll < 20; ++poll) {
+    operation& waiting = pair.recv(mid_size);
+    pair.world.run_for(200us);
+    pair.hosts[1].cancel(waiting);
+  }
+  CHECK(pair.session(1, 1).window().packets().next() - before == 2);
 }
 
 TEST_CASE("a receive and a send that start together save half of the round trip") {

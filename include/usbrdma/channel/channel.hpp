@@ -49,8 +49,8 @@ class channel {
   ~channel() = default;
 
   /// Sends `data` as one message, and completes when `data` may be reused. Up to 32 KiB that is
-  /// as soon as a lane has taken it. A larger message, or any while the peer is far behind, may
-  /// wait for a matching receive.
+  /// as soon as a lane has taken it. A larger message, or any while the peer is far behind, waits
+  /// for a matching receive. If that was posted early, the message needs no round trip.
   ///
   /// If it is cancelled, the message arrives whole or never. A receive that had begun to take it
   /// then matches the next unclaimed message, which may have been sent after one that a later

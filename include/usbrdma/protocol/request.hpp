@@ -18,6 +18,9 @@ inline constexpr errc success{};
 struct match_key {
   bool operator==(const match_key&) const = default;
 
+  /// Users' messages have the even spaces, and the library's own the odd ones.
+  bool is_internal() const noexcept { return space % 2 == 1; }
+
   std::uint64_t tag = 0;
   std::uint64_t space = 0;
 };

@@ -36,7 +36,7 @@ namespace limits {
 /// Messages up to this size are sent before their receives are known to be there: 32 KiB, and a
 /// little for a header of the application's own.
 inline constexpr std::size_t eager_message = (std::size_t{32} << 10) + 256;
-/// So are these, while few are in flight and their copies take less time than a round trip.
+/// Messages up to this size may also go whole, where their copies take less time than a round trip.
 inline constexpr std::size_t long_message = (std::size_t{128} << 10) + 256;
 /// Up to this size, the copies also take less time than a transfer's acknowledgement.
 inline constexpr std::size_t cheaply_copied = (std::size_t{64} << 10) + 256;

@@ -41,7 +41,7 @@ class host final : engine_host, immovable {
   host(stage& world, std::size_t index) : side(index), world_(&world) {
     const heap::charge theirs(true);
     engine_.emplace(static_cast<engine_host&>(*this), world.now, absence_,
-                    engine::settings{peer_timeout, heartbeat, world.rng.next()});
+                    engine::settings{peer_timeout, heartbeat, world.rng.next(), world.features});
     wake();
   }
 

@@ -81,7 +81,10 @@ struct heap {
 class stage : immovable {
  public:
   stage(std::uint64_t seed, tally& counts, bool tracing)
-      : rng(seed), counts_(&counts), tracing_(tracing) {}
+      : rng(seed),
+        features(seed % 8 == 7 ? 0 : feature::all),
+        counts_(&counts),
+        tracing_(tracing) {}
 
   void at(time_point when, std::function<void()> event) {
     const heap::charge ours(false);
@@ -138,6 +141,8 @@ class stage : immovable {
   static constexpr time_point start_time = time_point() + 1h;
 
   random_source rng;
+  /// One seed in eight runs as against the first release.
+  std::uint64_t features;
   time_point now = start_time;
   bool injecting_faults = true;
   /// Whether all lanes are pipes and the only faults are hosts that are away, which cost no lane.

@@ -74,6 +74,7 @@ class receiver : immovable {
 
   void cancel(request& recv) {
     if (recv.where == request::stage::posted) {
+      if (recv.transfer_id != 0) ++vain_announcements_;
       drop(recv);
       announce(recv.key);
       return core_->requests.complete(recv, errc::cancelled);
@@ -111,10 +112,13 @@ class receiver : immovable {
     const std::size_t blocks = blocks_for(payload.size());
     credit_.charge_blocks(blocks);
     ++seen_;
-    if (payload.size() > limits::cheaply_copied) vain_announcements_ = 0;
+    // A long message of the library's own can come whole without an announcement.
+    const bool needs_receive = payload.size() > (header.key.is_internal() ? limits::cheaply_copied
+                                                                          : limits::eager_message);
+    if (needs_receive) vain_announcements_ = 0;
     const message_summary summary{header.key, header.type, payload.size()};
     if (request* recv = next_receive(summary)) {
-      if (end_announcement(*recv)) ++vain_announcements_;
+      if (end_announcement(*recv) && !needs_receive) ++vain_announcements_;
       const errc outcome = check_match(*recv, summary);
       if (outcome == success) recv->payload().scatter(payload);
       const bool was_large = is_large(*recv);
@@ -165,7 +169,8 @@ class receiver : immovable {
 
   void on(const frame::blocked& blocked) { credit_.on(blocked); }
 
-  /// Where a chunk's bytes from `done` on belong: nowhere, if its transfer has been stopped.
+  /// Where a chunk's bytes from `done` on belong: nowhere, if its transfer was stopped or has
+  /// ended.
   bytes destination(const packet_header& chunk, std::size_t done) {
     const inbound* transfer = active(chunk);
     if (transfer == nullptr) return {};
@@ -192,8 +197,8 @@ class receiver : immovable {
  private:
   struct inbound;
 
-  /// After this many announced receives in a row have had small messages, no more are announced
-  /// until a large one comes.
+  /// After this many announced receives in a row were cancelled or had small messages, no more are
+  /// announced until a large one comes. That also bounds the frames to a peer that is away.
   static constexpr unsigned most_vain_announcements = 2;
 
   struct message_summary {

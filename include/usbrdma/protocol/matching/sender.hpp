@@ -67,13 +67,14 @@ class sender final : transfer_owner, immovable {
     const bool expected =
         offer->halted && !offer->next_route && !offer->taken && offer->local.size() > 0;
     expect(expected, "offer in an accept");
+    offer->was_started = true;
     offer->next_route = next;
     advance(*offer);
   }
 
   void on(const frame::ready& ready) {
     outbound* offer = find(readies_.on_ready(ready));
-    if (offer != nullptr && offer->target == 0 && !offer->withdrawn && !offer->taken)
+    if (offer != nullptr && !offer->was_started && !offer->withdrawn && !offer->taken)
       push(*offer, ready);
   }
 
@@ -142,6 +143,7 @@ class sender final : transfer_owner, immovable {
     std::optional<route> next_route;  // An accept that waits for an earlier attempt to drain.
     std::optional<bool> taken;        // From the receiver's `done` frame.
     bool unconfirmed = false;         // Pushed to a `ready` receive, with no accept so far.
+    bool was_started = false;
     bool withdrawn = false;
     bool owes_stopped = false;
   };
@@ -175,7 +177,8 @@ class sender final : transfer_owner, immovable {
     if (size > limits::long_message || !core_->has(feature::no_round_trip)) return false;
     if (offers_.size() > 0 || core_->stream.taken() > limits::stream_bytes / 4) return false;
     const bool is_ready = readies_.find(key) != nullptr;
-    if (is_ready && size > limits::cheaply_copied) return false;
+    // A user's send of this size is promised to complete only if there is a receive for it.
+    if (is_ready ? size > limits::cheaply_copied : !key.is_internal()) return false;
     return gains_little_as_a_transfer(core_->sessions, size, is_ready);
   }
 
@@ -244,7 +247,7 @@ class sender final : transfer_owner, immovable {
     if (size == 0 || size > std::min<std::uint64_t>(ready.capacity, limits::pushed_message)) return;
     if (!ready.type.accepts(offer.send->type)) return;
     offer.target = ready.transfer;
-    offer.unconfirmed = true;
+    offer.unconfirmed = offer.was_started = true;
     core_->stripes.start(offer);
   }
 

@@ -127,7 +127,7 @@ class send_window {
   }
 
  private:
-  /// A long message counts for nothing. Few are in flight, and an answer will acknowledge them.
+  /// One long message alone would reach the limit, so it is left out. Few are in flight at once.
   static std::size_t lazy_size(const_bytes payload) noexcept {
     return payload.size() <= limits::segment_bytes ? payload.size() : 0;
   }
