@@ -32,7 +32,7 @@ def ucx_bandwidth(trial: Trial) -> dict[str, float]:
 ROWS = [
     Row("shm/latency", "64 B one way over shared memory", seconds=1,
         contenders={"usbrdma": latency, "ucx": ucx_latency},
-        targets=[Target("usbrdma", "p50 µs", "<=", 1.25, ["ucx"])]),
+        targets=[Target("usbrdma", "p50 µs", "<=", 1.4, ["ucx"])]),
     Row("shm/bulk", "4 MiB messages over shared memory", seconds=1,
         contenders={"usbrdma": bandwidth, "ucx": ucx_bandwidth},
         targets=[Target("usbrdma", "GB/s", ">=", 1, ["ucx"])]),

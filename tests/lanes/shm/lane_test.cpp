@@ -45,6 +45,13 @@ TEST_CASE("bytes cut anyhow cross a shm lane both ways, while each end sleeps wh
   run_side(std::get<0>(connections));
 }
 
+TEST_CASE("short records of whole words arrive intact, round the ring's end and when it is full") {
+  std::mt19937_64 random(test::seed());
+  two_ends lane(6 * mib);
+  lane.writer.next_cut = [&] { return 8 * (1 + (random() % 13)); };
+  CHECK(lane.transfer(lane.data));
+}
+
 TEST_CASE("a large region is copied once, and other memory goes through the ring") {
   two_ends from_region(3 * mib + 5);
   CHECK(from_region.transfer(from_region.data));

@@ -63,14 +63,9 @@ class shm_lane final : public lane, source, readiness_listener {
 
   std::size_t send(std::span<const const_bytes> parts) noexcept override {
     if (!socket_ || cma_sender_.outstanding()) return 0;
-    std::size_t taken = 0;
     blocked_ = false;
-    for (const const_bytes part : parts) {
-      const std::size_t count = write(part);
-      taken += count;
-      blocked_ = count != part.size();
-      if (blocked_) break;
-    }
+    std::size_t taken = delivered_ == 0 && declined_ == 0 ? writer_.fill_short(parts) : 0;
+    if (taken == 0) taken = write(parts);
     publish(shm_header::kind::data);
     if (sink_ != nullptr) stay_awake();
     return taken;
@@ -102,6 +97,17 @@ class shm_lane final : public lane, source, readiness_listener {
   static constexpr int budget = 16;
   /// How long the writer keeps polling while the reader copies one slice.
   static constexpr duration longest_spin_wait = std::chrono::microseconds(500);
+
+  std::size_t write(std::span<const const_bytes> parts) noexcept {
+    std::size_t taken = 0;
+    for (const const_bytes part : parts) {
+      const std::size_t count = write(part);
+      taken += count;
+      blocked_ = count != part.size();
+      if (blocked_) break;
+    }
+    return taken;
+  }
 
   std::size_t write(const_bytes part) noexcept {
     std::size_t done = std::min(delivered_, part.size());

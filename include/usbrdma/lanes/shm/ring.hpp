@@ -1,11 +1,13 @@
 #pragma once
 
 // The writer and the reader of a ring of records in shared memory. The reader polls the header of
-// the next record itself, so a small message moves only its own cache lines between processors.
+// the next record itself, so a small message moves only its own cache lines between processors. It
+// polls the lines after the header too, so that they all move at the same time.
 
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <span>
 
 #include <usbrdma/lanes/shm/layout.hpp>
 
@@ -15,6 +17,9 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 /// each end keeps its own in private memory.
 class shm_cursor {
  protected:
+  /// The cells that the reader polls, which hold a message of up to 112 bytes.
+  static constexpr std::size_t polled_cells = 3;
+
   explicit shm_cursor(shm_pipe& pipe) noexcept : pipe_(&pipe) {}
 
   static constexpr std::size_t footprint(std::size_t payload) noexcept {
@@ -56,6 +61,32 @@ class shm_writer : shm_cursor {
     return count;
   }
 
+  /// Makes all of `parts` the open record, which must be empty, and returns the count of bytes.
+  /// Zero, unless they are whole words and fit the cells that the reader polls.
+  ///
+  /// Each poll takes those lines from this processor, and a store must then wait for them again. So
+  /// no store spans two lines, as one of `memcpy`'s may, and those to the header's line come last.
+  std::size_t fill_short(std::span<const const_bytes> parts) noexcept {
+    constexpr std::size_t word_size = sizeof(std::uint64_t);
+    std::size_t size = 0;
+    for (const const_bytes part : parts) {
+      size += part.size();
+      if (part.size() % word_size != 0 || footprint(size) > polled_cells * shm_pipe::cell) return 0;
+    }
+    if (size > std::min(room(), longest_at(start_))) return 0;
+    filled_ = size;
+    std::uint64_t* to = &word_at(start_) + (size / word_size);
+    for (std::size_t index = parts.size(); index-- != 0;) {
+      const const_bytes part = parts[index];
+      for (std::size_t end = part.size(); end != 0; end -= word_size) {
+        std::uint64_t word = 0;
+        std::memcpy(&word, &part[end - word_size], word_size);
+        shm_word(*to--).store(word, std::memory_order_relaxed);
+      }
+    }
+    return size;
+  }
+
   /// Lets the reader see the open record. False if it is empty.
   bool publish(shm_header::kind what) noexcept {
     if (filled_ == 0) return false;
@@ -63,7 +94,11 @@ class shm_writer : shm_cursor {
     cleared_ = std::max(cleared_, next);
     clear_headers_until(next + shm_pipe::cell);
     const shm_header header{what, static_cast<std::uint32_t>(filled_)};
-    shm_word(word_at(start_)).store(std::bit_cast<std::uint64_t>(header));
+    // A locked store would wait for the payload's stores, and lose the line to a poll meanwhile.
+    shm_word(word_at(start_))
+        .store(std::bit_cast<std::uint64_t>(header), std::memory_order_release);
+    std::atomic_thread_fence(
+        std::memory_order_seq_cst);  // For the check whether the reader sleeps.
     start_ = next;
     filled_ = 0;
     // Clear further headers in advance, so that the next small record does not have to wait for
@@ -115,13 +150,9 @@ class shm_reader : shm_cursor {
 
   /// The next header, unchecked. Its kind is `none` while there is no record.
   shm_header peek() const noexcept {
-    const auto header = std::bit_cast<shm_header>(shm_word(word_at(start_)).load());
-    if (header.what == shm_header::kind::none) return header;
-    // A small message takes up to three cache lines. Prefetching them before the header is set
-    // would take them from the writer's cache while it fills them.
-    __builtin_prefetch(&word_at(start_ + shm_pipe::cell));
-    __builtin_prefetch(&word_at(start_ + 2 * shm_pipe::cell));
-    return header;
+    for (std::size_t cell = 1; cell != polled_cells; ++cell)
+      __builtin_prefetch(&word_at(start_ + (cell * shm_pipe::cell)));
+    return std::bit_cast<shm_header>(shm_word(word_at(start_)).load());
   }
 
   /// Empty if `header` claims a size that no record there can have.
