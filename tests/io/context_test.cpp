@@ -3,10 +3,12 @@
 #include <sys/syscall.h>
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <numeric>
 #include <vector>
 
+#include <usbrdma/core/detail/signal.hpp>
 #include <usbrdma/core/scope.hpp>
 #include <usbrdma/core/when.hpp>
 #include <usbrdma/io/file.hpp>
@@ -149,6 +151,32 @@ TEST_CASE("where seccomp refuses io_uring, the context runs on epoll and says so
       REQUIRE(warnings == 1);
     });
     CHECK(child.wait() == 0);
+  }
+}
+
+ASYNC_TEST("a lazy flush follows the tasks of its pass, and any other precedes them") {
+  struct output final : ur::detail::flusher, ur::detail::timer {
+    void flush() noexcept override { flushed = true; }
+
+    void on_expiry() noexcept override {
+      is_lazy ? loop->request_lazy_flush(*this) : loop->request_flush(*this);
+      expired.notify_all();
+    }
+
+    ur::detail::event_loop* loop = nullptr;
+    bool is_lazy = false;
+    bool flushed = false;
+    ur::detail::signal expired;
+  };
+  for (const bool is_lazy : std::array{false, true}) {
+    output pending;
+    pending.loop = &ur::detail::loop_of(ctx);
+    pending.is_lazy = is_lazy;
+    pending.loop->timers().set(pending, pending.loop->now());
+    co_await pending.expired.wait();
+    CHECK(pending.flushed == !is_lazy);
+    co_await ctx.sleep(0s);
+    CHECK(pending.flushed);
   }
 }
 

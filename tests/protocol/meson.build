@@ -7,6 +7,7 @@ protocol = executable(
   'ready_test.cpp',
   'slow_lane_test.cpp',
   'urgency_test.cpp',
+  'wake_test.cpp',
   dependencies: test_support,
 )
 test('protocol', protocol, suite: 'loopless')

@@ -198,6 +198,8 @@ class scripted_peer final : engine_host {
   time_point now = time_point() + std::chrono::hours(1);
   duration absence{};
   std::uint64_t segments = 0;
+  std::size_t wakes = 0;
+  std::size_t lazy_wakes = 0;
   std::deque<port> ports;
   std::deque<operation> operations;
   engine protocol{
@@ -209,7 +211,8 @@ class scripted_peer final : engine_host {
     copy_bytes(part, whole.data() + whole.size() - part.size());
   }
 
-  void wake() noexcept override {}
+  void wake() noexcept override { ++wakes; }
+  void wake_lazily() noexcept override { ++lazy_wakes; }
   void on_session_up(const lane_session& /*which*/) noexcept override {}
   void on_session_down(const lane_session& /*which*/,
                        const lane_failure& /*why*/) noexcept override {}

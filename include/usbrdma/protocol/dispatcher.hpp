@@ -19,6 +19,7 @@ class dispatcher final : public session_events, immovable {
   void on_frame(frame_kind kind, const_bytes body) {
     expect(lifecycle_->status() != lifecycle::state::peer_closed, "frame after the close");
     expect(parts_->stream.overflow() <= max_overflow, "count of unacknowledged frames");
+    if (kind != frame_kind::message) wake();
     switch (kind) {
       case frame_kind::message: {
         const auto header = take<frame::message>(body, "message frame");
@@ -114,6 +115,10 @@ class dispatcher final : public session_events, immovable {
   }
   bool serves_writes() const noexcept override { return parts_->grants.serves_writes(); }
   void wake() noexcept override { host_->wake(); }
+
+  void wake_lazily() noexcept override {
+    parts_->stream.has_unsent() ? host_->wake() : host_->wake_lazily();
+  }
 
   void on_session_up(lane_session& which) override {
     parts_->grants.on_session_up(which);

@@ -64,7 +64,20 @@ class request : public request_params,
     fencing,  // Its outcome is known, and a fence has yet to make its buffer safe.
   };
 
-  explicit request(const request_params& params) : request_params(params) {}
+  // Field by field, because the caller has just written `params` that way, and copying it in wider
+  // pieces would stall the CPU.
+  explicit request(const request_params& params)
+      : request_params{params.what,
+                       params.urgency,
+                       params.element_size,
+                       params.type,
+                       {params.buffer.data(), params.buffer.size()},
+                       {params.key.tag, params.key.space},
+                       params.grant,
+                       params.address,
+                       params.ignored_tag_bits} {
+    static_assert(sizeof(request_params) == 72, "Copy each field.");
+  }
 
   /// Called when the engine no longer uses the request or its buffer. This must not call the
   /// engine.

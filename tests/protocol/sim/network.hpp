@@ -90,6 +90,8 @@ class network : immovable {
       made.traits.direct_depth = rng().spread(1, 16);
       made.traits.direct_reads = !rng().one_in(4);
       made.traits.silence_limit = rng().one_in(2) ? 300ms : 20ms;
+    } else if (!world_->cables_are_sound) {
+      made.traits.cheap_sends = rng().one_in(3);
     }
     made.window = rng().spread(4 << 10, 1 << 20);
     made.loss = !world_->cables_are_sound && rng().one_in(4) ? rng().spread(16, 512) : 0;

@@ -105,6 +105,7 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
   }
 
   void wake() noexcept override { driver_.request_pump(); }
+  void wake_lazily() noexcept override { driver_.request_lazy_pump(); }
 
   void on_tick() noexcept override {
     if (has_ended()) return;

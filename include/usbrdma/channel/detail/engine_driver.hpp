@@ -38,6 +38,7 @@ class engine_driver final : flusher, timer {
   bool is_established() const noexcept { return established_; }
 
   void request_pump() noexcept { loop_->request_flush(*this); }
+  void request_lazy_pump() noexcept { loop_->request_lazy_flush(*this); }
 
   /// Starts the ticks, and so the peer timeout.
   void establish() noexcept {

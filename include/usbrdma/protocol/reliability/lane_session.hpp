@@ -3,6 +3,7 @@
 // One connection of a lane: it joins the lane to its packet reader, send window and measurements.
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <optional>
 
@@ -67,10 +68,24 @@ class lane_session final : lane_sink, immovable {
     }
     if (measured) metrics_.outbound.on_sent(payload.size(), *now_);
     if (part == nullptr && !header.is_probe()) metrics_.bytes_sent += payload.size();
-    packet_header& queued = window_.push(header, payload, part, measured);
-    queued.ack = arrived();
-    if (*absence_ > duration::zero()) queued.set_absence(*absence_);
+    stamp(window_.push(header, payload, part, measured));
     ack_due_ = false;
+  }
+
+  /// Does as `queue` and `transmit`. If nothing waits in front of the packet, the lane gets it
+  /// first, and it travels while it is recorded here.
+  void send(packet_header header, const_bytes payload) {
+    if (has_output() || !is_open()) {
+      queue(header, payload);
+      return transmit();
+    }
+    stamp(header);
+    const std::array parts{bytes_of(header), payload};
+    const std::size_t taken = lane_->send(parts);
+    queue(header, payload);
+    blocked_ = taken != sizeof header + payload.size();
+    unflushed_ = true;
+    window_.count_written(taken, [&](const packet& sent) { on_written(sent); });
   }
 
   void ping() { queue({.kind = packet_kind::ack, .flags = packet_flag::prompt}); }
@@ -203,6 +218,16 @@ class lane_session final : lane_sink, immovable {
  private:
   static constexpr unsigned opening_pings = 4;
 
+  /// Whether `transmit` may have anything to do.
+  bool has_output() const noexcept {
+    return ack_due_ || window_.has_unwritten() || reader_.has_header() || window_.can_retire();
+  }
+
+  void stamp(packet_header& header) const noexcept {
+    header.ack = arrived();
+    if (*absence_ > duration::zero()) header.set_absence(*absence_);
+  }
+
   void begin_waiting() noexcept {
     if (!waits()) silence_.begin_waiting(*now_);
   }
@@ -239,11 +264,17 @@ class lane_session final : lane_sink, immovable {
     }
   }
 
-  /// Runs a step that parses the peer's bytes, and reports a protocol violation that it throws.
+  /// Runs a step that brings input, if the session is open, and asks for a pump.
   template <class Step>
   void guarded(Step step) noexcept {
     if (!is_open()) return;
     events_->wake();
+    checked(step);
+  }
+
+  /// Runs a step that parses the peer's bytes, and reports a protocol violation that it throws.
+  template <class Step>
+  void checked(Step step) noexcept {
     try {
       step();
     } catch (const violation& broken) {
@@ -262,7 +293,10 @@ class lane_session final : lane_sink, immovable {
   }
 
   void receive(const_bytes data) noexcept override {
-    guarded([&] {
+    if (!is_open()) return;
+    const bool awaited_answer = awaits_answer();
+    const std::uint64_t count = arrived();
+    checked([&] {
       note_heard();
       while (!data.empty() && is_open()) {
         if (reader_.has_header()) {
@@ -272,6 +306,9 @@ class lane_session final : lane_sink, immovable {
         }
       }
     });
+    const bool is_lone_segment =
+        arrived() == count + 1 && reader_.header().kind == packet_kind::segment;
+    is_lone_segment && !awaited_answer && !has_output() ? events_->wake_lazily() : events_->wake();
   }
 
   void begin_packet(const_bytes& data) {

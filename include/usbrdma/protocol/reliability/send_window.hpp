@@ -62,14 +62,20 @@ class send_window {
       }
     }
     const std::size_t taken = to.send(std::span(parts_).first(count));
-    partly_ += taken;
+    count_written(taken, on_written);
+    return taken == offered;
+  }
+
+  /// The lane has taken `count` more bytes. Calls `on_written` for each packet that they complete.
+  template <class OnWritten>
+  void count_written(std::size_t count, OnWritten on_written) {
+    partly_ += count;
     while (has_unwritten()) {
       const std::size_t size = sizeof(packet_header) + packets_[written_].payload.size();
       if (partly_ < size) break;
       partly_ -= size;
       on_written(packets_[written_++]);
     }
-    return taken == offered;
   }
 
   /// Stops referring to the unwritten payloads for which `concerns` is true. A read reply that has

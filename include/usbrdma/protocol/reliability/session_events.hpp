@@ -42,6 +42,9 @@ class session_events {
   /// Something happened that the next pump must look at.
   virtual void wake() noexcept = 0;
 
+  /// The same, after a segment that calls for no acknowledgement and brings none that was awaited.
+  virtual void wake_lazily() noexcept = 0;
+
  protected:
   ~session_events() = default;
 };

@@ -69,10 +69,9 @@ class striper : immovable {
       return;
     lane_session* over = sessions_->find(preferred_);
     if (over == nullptr || !over->traits().cheap_sends || !over->takes_data()) return;
-    if (!over->awaits_answer() && !should_prompt(*over)) {
-      queue_segment(*over);
-      over->transmit();
-    }
+    if (over->awaits_answer() || should_prompt(*over)) return;
+    const packet_header segment = take_segment(false);
+    over->send(segment, stream_->bytes_of(segment.id));
   }
 
   void pump() {
@@ -199,16 +198,19 @@ class striper : immovable {
     return over.window().should_prompt() || stream_->is_crowded();
   }
 
-  void queue_segment(lane_session& over) {
+  packet_header take_segment(bool prompt) noexcept {
     const std::uint64_t number = stream_->peek();
-    const const_bytes frames = stream_->bytes_of(number);
     stream_->mark_handed();
-    over.queue({.kind = packet_kind::segment,
-                .flags = should_prompt(over) ? packet_flag::prompt : std::uint8_t{0},
-                .size = static_cast<std::uint32_t>(frames.size()),
-                .id = number,
-                .offset = stream_->position_of(number)},
-               frames);
+    return {.kind = packet_kind::segment,
+            .flags = prompt ? packet_flag::prompt : std::uint8_t{0},
+            .size = static_cast<std::uint32_t>(stream_->bytes_of(number).size()),
+            .id = number,
+            .offset = stream_->position_of(number)};
+  }
+
+  void queue_segment(lane_session& over) {
+    const packet_header segment = take_segment(should_prompt(over));
+    over.queue(segment, stream_->bytes_of(segment.id));
   }
 
   void send_fragments(bool reads, std::uint64_t backlog) {

@@ -112,6 +112,12 @@ class event_loop final : public scheduler, readiness_listener {
   void keep_awake(time_point until) noexcept { awake_until_ = std::max(awake_until_, until); }
 
   void request_flush(flusher& output) noexcept {
+    request_lazy_flush(output);
+    flush_is_due_ = true;
+  }
+
+  /// Asks for a flush in this pass, which may come after its tasks.
+  void request_lazy_flush(flusher& output) noexcept {
     if (!output.linked()) flushers_.push_back(output);
   }
 
@@ -197,6 +203,7 @@ class event_loop final : public scheduler, readiness_listener {
   bool flush() noexcept {
     if (flushers_.empty()) return false;
     while (flusher* output = flushers_.pop_front()) output->flush();
+    flush_is_due_ = false;
     return true;
   }
 
@@ -237,7 +244,7 @@ class event_loop final : public scheduler, readiness_listener {
     bool worked = absence_ > duration::zero() ? catch_up() : poll_input(spinning && is_quick);
     after_foreign_wait_ = false;
     worked |= timers_.expire(now_);
-    worked |= flush();
+    if (flush_is_due_) worked |= flush();
     presence_.present_until(worked ? never : now_);
     worked |= run_tasks(waiting_since, sources_.inputs() != inputs);
     return flush() || worked;
@@ -339,6 +346,7 @@ class event_loop final : public scheduler, readiness_listener {
 
   source_set sources_{now_, spin_};
   list<flusher, flusher> flushers_;
+  bool flush_is_due_ = false;  // Whether one of them must precede the tasks.
   timer_heap timers_;
   std::size_t loop_refs_ = 0;
 
