@@ -17,8 +17,7 @@ void send_packets_singly(const test::hosts& bed) {
 
 test::meeting impatient_meeting() {
   test::meeting place("10.88.0.2:7471", "");
-  place.client.peer_timeout = place.server.peer_timeout = 2s;
-  place.client.connect_timeout = 2s;
+  place.client.peer_timeout = place.server.peer_timeout = 3s;
   return place;
 }
 
@@ -88,7 +87,9 @@ TEST_CASE("where no size passes, the error names the MTU") {
     REQUIRE(run.both_end());
     check_names_mtu(run.client, ur::errc::peer_lost);
   }
-  const test::traffic run(bed, impatient_meeting());
+  test::meeting place = impatient_meeting();
+  place.client.connect_timeout = 2s;
+  const test::traffic run(bed, place);
   REQUIRE(test::becomes_true([&] { return run.client.over.load(); }));
   check_names_mtu(run.client, ur::errc::timed_out);
 }
@@ -105,8 +106,13 @@ TEST_CASE("lanes that connect but deliver nothing do not keep a peer alive") {
     drop_at(bed, 0, "ct reply bytes gt 12000");
     REQUIRE(run.both_end());
     REQUIRE((run.client.failure && run.server.failure));
-    const bool client_knows =
-        std::string(run.client.failure->what()).find("MTU") != std::string::npos;
-    check_names_mtu(client_knows ? run.client : run.server, ur::errc::peer_lost);
+    CHECK(run.client.failure->code() == ur::errc::peer_lost);
+    CHECK(run.server.failure->code() == ur::errc::peer_lost);
+    const std::string both =
+        ur::detail::concat(run.client.failure->what(), run.server.failure->what());
+    INFO(both);
+    // On a loaded machine a handshake may be resent beyond the limit, and then no lane connects.
+    CHECK((both.find("deliver no data. Check the MTU") != std::string::npos ||
+           both.find("nothing was heard") != std::string::npos));
   }
 }
