@@ -19,6 +19,21 @@
 
 namespace {
 
+/// Asks for a flush from inside a pass, before its tasks, and makes a task ready.
+struct timed_flusher final : ur::detail::flusher, ur::detail::timer {
+  void flush() noexcept override { flushed = true; }
+
+  void on_expiry() noexcept override {
+    is_lazy ? loop->request_lazy_flush(*this) : loop->request_flush(*this);
+    expired.notify_all();
+  }
+
+  ur::detail::event_loop* loop = nullptr;
+  bool is_lazy = false;
+  bool flushed = false;
+  ur::detail::signal expired;
+};
+
 ur::file scratch_file(ur::context& ctx) {
   return {ctx, std::filesystem::temp_directory_path(), O_TMPFILE | O_RDWR};
 }
@@ -155,21 +170,8 @@ TEST_CASE("where seccomp refuses io_uring, the context runs on epoll and says so
 }
 
 ASYNC_TEST("a lazy flush follows the tasks of its pass, and any other precedes them") {
-  struct output final : ur::detail::flusher, ur::detail::timer {
-    void flush() noexcept override { flushed = true; }
-
-    void on_expiry() noexcept override {
-      is_lazy ? loop->request_lazy_flush(*this) : loop->request_flush(*this);
-      expired.notify_all();
-    }
-
-    ur::detail::event_loop* loop = nullptr;
-    bool is_lazy = false;
-    bool flushed = false;
-    ur::detail::signal expired;
-  };
   for (const bool is_lazy : std::array{false, true}) {
-    output pending;
+    timed_flusher pending;
     pending.loop = &ur::detail::loop_of(ctx);
     pending.is_lazy = is_lazy;
     pending.loop->timers().set(pending, pending.loop->now());
