@@ -150,8 +150,7 @@ class shm_reader : shm_cursor {
 
   /// The next header, unchecked. Its kind is `none` while there is no record.
   shm_header peek() const noexcept {
-    for (std::size_t cell = 1; cell != polled_cells; ++cell)
-      __builtin_prefetch(&word_at(start_ + (cell * shm_pipe::cell)));
+    prefetch_record();
     return std::bit_cast<shm_header>(shm_word(word_at(start_)).load());
   }
 
@@ -166,7 +165,7 @@ class shm_reader : shm_cursor {
   /// reader will get that far.
   bool advance(std::size_t payload_size) noexcept {
     start_ += footprint(payload_size);
-    __builtin_prefetch(&word_at(start_));
+    prefetch_record();
     if (start_ - announced_ < shm_pipe::size / 16) return false;
     announced_ = start_;
     shm_word(pipe().consumed).store(announced_);
@@ -174,6 +173,12 @@ class shm_reader : shm_cursor {
   }
 
  private:
+  // Unless it is inlined early, GCC takes this for a function with no effect, and drops the call.
+  [[gnu::always_inline]] void prefetch_record() const noexcept {
+    for (std::size_t cell = 0; cell != polled_cells; ++cell)
+      __builtin_prefetch(&word_at(start_ + (cell * shm_pipe::cell)));
+  }
+
   std::uint64_t start_ = 0;
   std::uint64_t announced_ = 0;
 };
