@@ -20,6 +20,13 @@ ur::task<std::vector<ur::group>> join_and_reduce(ur::context& ctx,
   co_return groups;
 }
 
+/// To the other rank of two.
+std::uint64_t bytes_sent(const ur::group& world) {
+  std::uint64_t total = 0;
+  for (const ur::lane_info& lane : world.peer(1 - world.rank()).lanes()) total += lane.bytes_sent;
+  return total;
+}
+
 /// Unlike `check_all_reduce`, it tells this round's data from that of any other.
 ur::task<> check_round(ur::group& world, std::size_t count, std::size_t round) {
   std::vector<std::uint32_t> data = test::pattern_of(world.rank(), count, round);
@@ -42,19 +49,26 @@ ur::task<> reduce_out_of_step(ur::group& world, std::uint64_t seed) {
 
 ASYNC_TEST("the data of collectives in shared memory crosses no channel") {
   auto body = [](ur::group& world) -> ur::task<> {
-    const auto bytes_sent = [&world] {
-      std::uint64_t total = 0;
-      for (const ur::lane_info& lane : world.peer(1 - world.rank()).lanes())
-        total += lane.bytes_sent;
-      return total;
-    };
     co_await test::check_all_reduce(world, 1);
-    const std::uint64_t before = bytes_sent();
+    const std::uint64_t before = bytes_sent(world);
     co_await test::check_collectives(world, inline_count);
     co_await test::check_all_reduce(world, inline_count + 1);
-    CHECK(bytes_sent() - before < inline_count);
+    CHECK(bytes_sent(world) - before < inline_count);
   };
   co_await test::on_ranks(ctx, 2, body);
+}
+
+ASYNC_TEST("a rank whose loop stays busy asks for no wake-up at a barrier in shared memory") {
+  const std::vector<ur::join_options> options = test::rank_options(2);
+  std::vector<ur::group> groups = co_await join_and_reduce(ctx, options);
+  auto late = [&]() -> ur::task<> {
+    const auto until = std::chrono::steady_clock::now() + 20ms;
+    while (std::chrono::steady_clock::now() < until) co_await ctx.sleep(0s);
+    const std::uint64_t before = bytes_sent(groups[1]);
+    co_await groups[1].barrier();
+    CHECK(bytes_sent(groups[1]) == before);
+  };
+  co_await ur::when_all(groups[0].barrier(), late());
 }
 
 // No timer polls a barrier, so a lost wake-up would end at the collective's deadline.

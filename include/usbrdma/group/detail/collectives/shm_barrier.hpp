@@ -107,7 +107,11 @@ class shm_barrier final : public std::enable_shared_from_this<shm_barrier>, sour
   }
 
   bool poll() noexcept override {
-    if (!has_outcome()) return false;
+    if (!has_outcome()) {
+      // A wake-up costs a system call, so none is asked for while the loop has other work.
+      group_->loop().activate(*this);
+      return false;
+    }
     group_->loop().deactivate(*this);
     changed_.notify_all();
     return true;
