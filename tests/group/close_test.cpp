@@ -153,3 +153,40 @@ TEST_CASE("close fails after the collective timeout if a rank never takes its me
   CHECK(test::contains(report, "failed: the last messages of the group may not have been"));
   CHECK(test::contains(report, "rank 0 ("));
 }
+
+TEST_CASE("close fails if a rank dies in a computation that no heartbeat has shown yet") {
+  std::vector<ur::join_options> options = test::rank_options(2, "tcp");
+  for (ur::join_options& each : options) each.channel.peer_timeout = 100s;
+  const auto life = [](ur::context& ctx, ur::group& world,
+                       const test::rank_process& self) -> ur::task<> {
+    co_await world.barrier();
+    self.report("ready");
+    self.order();  // Rank 0 gets none.
+    co_await world.peer(0).send_value(1);
+    const auto report_later = [&]() -> ur::task<> {
+      co_await ctx.sleep(100ms);
+      self.report("closing");
+    };
+    co_await ur::when_all(world.close(), report_later());
+    self.report("closed");
+  };
+  const test::rank_processes ranks = test::start_ranks(options, life);
+  for (const auto& rank : ranks) REQUIRE(rank->next_report() == "ready");
+  ranks[1]->give("send");
+  REQUIRE(ranks[1]->next_report() == "closing");
+  ranks[0]->signal(SIGKILL);
+  CHECK(test::contains(ranks[1]->next_report(), "failed: the last messages of the group"));
+}
+
+ASYNC_TEST("close succeeds if a rank has just taken its messages and left without closing") {
+  const std::vector<ur::join_options> options = test::rank_options(2, "tcp");
+  std::vector<ur::group> worlds = co_await test::join_all(ctx, options);
+  co_await worlds[0].peer(1).send_value(1);
+  const int received = co_await worlds[1].peer(0).recv_value<int>();
+  CHECK(received == 1);
+  worlds.pop_back();
+  const auto began = std::chrono::steady_clock::now();
+  const ur::result<> closed = co_await ur::attempt(worlds[0].close());
+  // On a loaded machine the exit may be seen too late to be excused.
+  CHECK((closed.has_value() || std::chrono::steady_clock::now() - began >= 50ms));
+}

@@ -46,6 +46,9 @@ class engine : immovable {
   /// When a packet last came from the peer, as of the last tick.
   time_point last_packet() const noexcept { return lifecycle_.peer().last_packet(); }
 
+  /// When the peer was seen to exit, or `never`.
+  time_point peer_exit_seen() const noexcept { return lifecycle_.peer().exit_seen(); }
+
   /// For how long the peer's loop has not run, as far as its heartbeats show.
   duration peer_absence() const noexcept { return lifecycle_.peer().absence(); }
   bool has_requests() noexcept { return !parts_.requests.all().empty(); }

@@ -30,6 +30,7 @@ class closing_link {
   /// to report and does not throw it, so that the other links still deliver.
   task<std::optional<error>> finish(bool joined) {
     const environment* env = co_await this_environment{};
+    const time_point began = clock::now();
     task<> ending = joined ? close() : flush();
     const result<> outcome = co_await attempt(with_timeout(std::move(ending), timeout_));
     if (env->stop->cancelled()) outcome.value();
@@ -42,13 +43,17 @@ class closing_link {
                      concat("the last messages of the group may not have been delivered: ",
                             outcome.error().what()));
     // Acknowledgements are delayed, so a rank that exits from a running loop commonly owes some.
-    const bool has_exited = protocol.peer_has_left() && protocol.peer_absence() == duration::zero();
+    // But the close has asked for them, so one that stayed any longer was not running its loop.
+    const bool has_exited = protocol.peer_exit_seen() < began + answer_time &&
+                            protocol.peer_absence() == duration::zero();
     if (!is_given_up_ && !has_exited) co_return loss;
     log(log_level_, loss.what());
     co_return std::nullopt;
   }
 
  private:
+  static constexpr duration answer_time = std::chrono::milliseconds(50);
+
   task<> close() {
     if (!is_given_up_) state_->protocol().extend_close_while_unflushed();
     return peer_->close();

@@ -57,6 +57,7 @@ class liveness {
   /// The peer has exited. Its last packets may still be in flight, so `gone` comes a little later.
   void saw_exit(time_point now) noexcept { gone_at_ = std::min(gone_at_, now + exit_grace); }
   bool has_exited() const noexcept { return gone_at_ != never; }
+  time_point exit_seen() const noexcept { return has_exited() ? gone_at_ - exit_grace : never; }
 
   verdict check(time_point now, bool has_data_lane) noexcept {
     // While this side's loop did not run it sent no pings, so that time does not count as the
