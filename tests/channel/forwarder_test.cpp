@@ -3,6 +3,7 @@
 #include <usbrdma/io/socket.hpp>
 
 #include "channel/faults.hpp"
+#include "support/hosts.hpp"
 
 namespace {
 
@@ -64,7 +65,7 @@ class port_forward {
 /// Runs `body(ends, first forward)` on a channel that goes through one or two forwards.
 template <class Body>
 ur::task<> through_forwards(ur::context& ctx, int count, Body body) {
-  const test::meeting place = test::with_peer_timeout(test::one_tcp_lane(), 100s);
+  const test::meeting place = test::with_peer_timeout(test::one_tcp_lane(), 4s);
   ur::listener listening = ur::listen(ctx, place.address, place.server);
   port_forward first(ctx, "127.0.0.2", listening.addresses().front());
   port_forward second(ctx, "127.0.0.3", listening.addresses().front());
@@ -87,7 +88,7 @@ ASYNC_TEST("the end of one port forward of two, or of all that one carries, is n
     auto body = [&](test::channel_pair& ends, port_forward& first) -> ur::task<> {
       if (count == 1) first.close_connections();
       if (count == 2) first.end();
-      co_await ctx.sleep(1500ms);
+      co_await ctx.sleep(2s);
       CHECK_FALSE((ends.client.peer_has_left() || ends.server.peer_has_left()));
       co_await test::check_round_trip(ends);
     };
@@ -95,7 +96,33 @@ ASYNC_TEST("the end of one port forward of two, or of all that one carries, is n
   }
 }
 
-ASYNC_TEST("a peer that leaves behind a port forward is lost long before the timeout") {
+TEST_CASE("a port forward may close all that it carries just as either side begins to compute") {
+  const test::meeting place = test::with_peer_timeout(test::one_tcp_lane(), 12s);
+  ur::context running;
+  ur::context away;
+  std::vector<ur::listener> listeners;
+  std::list<port_forward> forwards;
+  std::vector<ur::task_handle<void>> forwarding;
+  std::vector<test::channel_pair> pairs;
+  for (const auto& [client, server] : {std::pair(&running, &away), std::pair(&away, &running)}) {
+    ur::listener& listening =
+        listeners.emplace_back(ur::listen(*server, place.address, place.server));
+    port_forward& forward =
+        forwards.emplace_back(running, "127.0.0.2", listening.addresses().front());
+    forwarding.push_back(running.start(forward.run()));
+    auto connecting = client->start(ur::connect(*client, forward.address(), place.client));
+    auto accepting = server->start(listening.accept());
+    REQUIRE(test::becomes_true(
+        [&] { return !forwarding.back().test() && connecting.test() + accepting.test() == 2; }));
+    pairs.push_back({connecting.get(), accepting.get()});
+  }
+  for (port_forward& each : forwards) each.close_connections();
+  running.run(running.sleep(3500ms));
+  CHECK_FALSE(pairs[0].client.peer_has_left());
+  CHECK_FALSE(pairs[1].server.peer_has_left());
+}
+
+ASYNC_TEST("a peer that leaves behind a port forward is lost before the timeout") {
   for (int side = 0; side < 2; ++side) {
     auto body = [side](test::channel_pair& ends, port_forward&) -> ur::task<> {
       ur::channel& survivor = side == 0 ? ends.server : ends.client;

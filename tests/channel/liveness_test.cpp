@@ -1,10 +1,8 @@
 #include <future>
 #include <thread>
 
-#include <usbrdma/io/socket.hpp>
-
 #include "channel/faults.hpp"
-#include "support/hosts.hpp"
+#include "channel/wiring.hpp"
 
 namespace {
 
@@ -14,8 +12,9 @@ class computing_pair {
  public:
   enum class side : std::uint8_t { connecting, accepting };
 
-  /// With a `bed`, the accepting end is on its host 1 and the connecting end on host 0.
-  computing_pair(side computes, const test::meeting& place, const test::hosts* bed = nullptr) {
+  /// With a `bed`, the accepting end is on its host 1, at `far`, and the connecting end on host 0.
+  computing_pair(side computes, const test::meeting& place, const test::hosts* bed = nullptr,
+                 const std::string& far = "10.88.0.2") {
     std::future<std::string> bound = listening_.get_future();
     accepting_ = start(computes == side::accepting, bed, 1, [this, place](ur::context& ctx) {
       ur::listener listener = ur::listen(ctx, place.address, place.server);
@@ -23,7 +22,7 @@ class computing_pair {
       return ctx.run(listener.accept());
     });
     address = bound.get();
-    if (bed != nullptr) address = "10.88.0.2" + address.substr(address.rfind(':'));
+    if (bed != nullptr) address = far + address.substr(address.rfind(':'));
     connecting_ = start(computes == side::connecting, bed, 0, [this, place](ur::context& ctx) {
       return ctx.run(ur::connect(ctx, address, place.client));
     });
@@ -104,34 +103,20 @@ TEST_CASE("a peer that computes is not lost when its cables fail in turn") {
   other.finish();
 }
 
-TEST_CASE("while its loop is away a listener answers only true queries, and keeps other callers") {
-  using message = ur::detail::liveness_message;
-  test::meeting place = test::with_peer_timeout(test::one_tcp_lane(), 2s);
-  place.client.connect_timeout = 100s;
-  ur::context away;
-  ur::context running;
-  ur::listener listening = ur::listen(away, place.address, place.server);
-  const std::string address = listening.addresses().front();
-  const auto accept = [&](ur::task_handle<ur::channel>& connecting) {
-    auto accepting = away.start(listening.accept());
-    REQUIRE(test::becomes_true([&] { return connecting.test() + accepting.test() == 2; }));
-    return test::channel_pair{connecting.get(), accepting.get()};
+TEST_CASE(
+    "a peer that computes is not lost when a cable with only link-local addresses is renamed") {
+  if (!test::hosts::available()) return;
+  const test::hosts bed("hosts 2");
+  const auto plug_as = [&](const std::string& name) {
+    test::plug_in(bed, {name, "fe80::1/64 nodad"}, {name, "fe80::2/64 nodad"});
   };
-  auto first = running.start(ur::connect(running, address, place.client));
-  const test::channel_pair ends = accept(first);
-  auto second = running.start(ur::connect(running, address, place.client));
-
-  const auto answer_size = [&](const ur::detail::session_token& token) {
-    ur::socket caller = running.run(ur::socket::connect(running, address));
-    REQUIRE(message{message::kind::query, false, token}.try_send(caller.native_handle()));
-    std::array<std::byte, message::size> answer{};
-    const auto size = running.run(ur::attempt(ur::with_timeout(caller.recv_some(answer), 20s)));
-    CHECK((size.code() != ur::errc::timed_out));
-    return size ? size.value() : 0;
-  };
-  ur::detail::session_token token = ur::detail::internal::state(ends.client)->token();
-  CHECK(answer_size(token) == message::size);
-  ++token.secret[1];
-  CHECK(answer_size(token) == 0);
-  CHECK(accept(second).server.peer_id() == "client");
+  plug_as("usb0");
+  const test::meeting place = test::with_peer_timeout({"[::]:0", "tcp"}, 2s);
+  computing_pair one(computing_pair::side::connecting, place, &bed, "[fe80::2%usb0]");
+  computing_pair other(computing_pair::side::accepting, place, &bed, "[fe80::2%usb0]");
+  plug_as("usb1");
+  test::ip(bed, 0, "link delete usb0");
+  std::this_thread::sleep_for(3s);
+  one.finish();
+  other.finish();
 }

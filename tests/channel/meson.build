@@ -15,6 +15,7 @@ channel_tests = executable(
   'mtu_test.cpp',
   'peer_test.cpp',
   'ports_test.cpp',
+  'query_test.cpp',
   'replug_test.cpp',
   'reset_test.cpp',
   'shared_test.cpp',

@@ -45,7 +45,9 @@ struct lane_info {
 
 /// Proves that both ends of each connection hold the same key. `auth/shared_key.hpp` has one.
 ///
-/// A transcript holds a fresh nonce from each side, and says which side signs it.
+/// A transcript holds a fresh nonce from each side, and says which side signs it. Once for each
+/// channel both sides also sign the same bytes, to derive a key: liveness queries work only if the
+/// two proofs are equal.
 class authenticator {
  public:
   using proof = std::array<std::byte, 32>;

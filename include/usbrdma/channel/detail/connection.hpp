@@ -40,8 +40,8 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
         driver_(loop, *this,
                 {settings_.peer_timeout, heartbeat_period(peer), random_value<std::uint64_t>(),
                  features}),
-        heartbeats_(driver_, changed_, token, heartbeat_period(peer),
-                    std::max(settings_.peer_timeout, peer.peer_timeout)) {}
+        heartbeats_(driver_, changed_, liveness_key(token, settings_.key.get()),
+                    heartbeat_period(peer), std::max(settings_.peer_timeout, peer.peer_timeout)) {}
 
   ~connection() { reset(); }
 

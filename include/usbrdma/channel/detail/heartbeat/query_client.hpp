@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <usbrdma/channel/detail/heartbeat/query.hpp>
+#include <usbrdma/io/detail/net/ipv6_owners.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -18,12 +19,13 @@ class query_client {
     time_point away;
   };
 
-  query_client(const session_token& token, duration period) : token_(token), period_(period) {}
+  query_client(const liveness_key& key, duration period) : key_(key), period_(period) {}
 
-  /// Remembers an address of the peer. An empty `interface` follows the routing table.
-  void add_address(const std::string& interface, const socket_address& to) {
+  /// Remembers that `to` has led to the peer. An empty `interface` follows the routing table.
+  void add_address(const std::string& interface, const socket_address& from,
+                   const socket_address& to) {
     // A replugged interface has a new index, so leave it to the name to give the scope.
-    const target added{interface, interface.empty() ? to : socket_address(to.host(), to.port())};
+    const target added{interface, from.host(), interface.empty() ? to : without_scope(to)};
     std::erase(targets_, added);
     if (targets_.size() == max_targets) targets_.erase(targets_.begin());
     targets_.push_back(added);
@@ -48,41 +50,62 @@ class query_client {
     bool operator==(const target&) const = default;
 
     std::string interface;
+    socket_address::octets from;
     socket_address to;
   };
+
+  enum class stage : std::uint8_t { connecting, asked, confirmed };
 
   struct attempt {
     descriptor socket;
     time_point deadline;
-    bool has_asked = false;
+    stage reached = stage::connecting;
+    liveness_message query{};
   };
+
+  static socket_address without_scope(const socket_address& address) {
+    return {address.host(), address.port()};
+  }
 
   void start_round(time_point now) {
     last_round_ = now;
     binds_by_name_ = !binds_by_name_;
     for (const target& each : targets_) {
       try {
-        attempts_.push_back({start_connect(each), now + (2 * period_)});
+        start_attempts(each, now);
       } catch (const error&) {
         // The cable is out, which the loop reports. The next round tries again.
       }
     }
   }
 
-  descriptor start_connect(const target& where) const {
-    descriptor socket = open_socket(where.to.family());
-    set_abortive(socket.get(), true);
-    // A cable may have come back under another name, so every other round takes whichever
-    // interface has the address on its link.
-    if (!where.interface.empty() && (binds_by_name_ || !where.to.is_v4())) {
-      bind_to_interface(socket.get(), where.interface);
-    } else if (!where.interface.empty()) {
+  /// A cable may have come back under another name, so every other round finds it by its addresses.
+  void start_attempts(const target& where, time_point now) {
+    const bool is_scoped = !where.to.is_v4() && where.to.is_link_local();
+    if (binds_by_name_ || (where.interface.empty() && !is_scoped)) {
+      connect(open_on(where.interface, where.to), where.to, now);
+    } else if (where.to.is_v4()) {
+      descriptor socket = open_on("", where.to);
       set_option(socket.get(), SOL_SOCKET, SO_DONTROUTE, 1);
+      connect(std::move(socket), where.to, now);
+    } else {
+      for (const std::string& name : ipv6_owners(where.from))
+        connect(open_on(name, where.to), without_scope(where.to), now);
     }
-    socket_address::native native = where.to.to_native();
-    if (::connect(socket.get(), native.get(), native.size) != 0 && errno != EINPROGRESS)
-      throw system_failure(errno, "connect");
+  }
+
+  static descriptor open_on(const std::string& interface, const socket_address& to) {
+    descriptor socket = open_socket(to.family());
+    set_abortive(socket.get(), true);
+    if (!interface.empty()) bind_to_interface(socket.get(), interface);
     return socket;
+  }
+
+  void connect(descriptor socket, const socket_address& to, time_point now) {
+    socket_address::native native = to.to_native();
+    // A failure is as in `start_round`, but must not keep the other interfaces from being tried.
+    if (::connect(socket.get(), native.get(), native.size) == 0 || errno == EINPROGRESS)
+      attempts_.push_back({std::move(socket), now + (2 * period_)});
   }
 
   /// True when the attempt is over.
@@ -90,18 +113,25 @@ class query_client {
     using kind = liveness_message::kind;
     const int socket = each.socket.get();
     const int state = tcp_state_of(socket);
-    if (state == TCP_ESTABLISHED && !std::exchange(each.has_asked, true))
-      return !liveness_message{kind::query, is_away, token_}.try_send(socket);
-    const std::optional<liveness_message> answer = liveness_message::peek(socket, kind::answer);
+    if (each.reached == stage::connecting && state == TCP_ESTABLISHED) {
+      each.reached = stage::asked;
+      each.query = key_.sign(kind::query, is_away, ++last_serial_);
+      return !each.query.try_send(socket);
+    }
+    const std::optional<liveness_message> answer =
+        each.reached == stage::asked ? liveness_message::peek(socket, kind::answer) : std::nullopt;
     if (!answer) return now >= each.deadline || (state != TCP_SYN_SENT && state != TCP_ESTABLISHED);
-    if (!answer->token.has_same_secret(token_)) return true;
+    if (!key_.verify(*answer, each.query)) return true;
     answered_.any = now;
     if (answer->is_away) answered_.away = now;
-    return true;
+    // A close would discard the confirmation if that has to be resent, so the peer closes first.
+    each.reached = stage::confirmed;
+    return !key_.sign(kind::confirmation, is_away, 0, *answer).try_send(socket);
   }
 
-  session_token token_;
+  liveness_key key_;
   duration period_;
+  std::uint64_t last_serial_ = 0;
   std::vector<target> targets_;
   std::vector<attempt> attempts_;
   time_point last_round_;

@@ -2,8 +2,9 @@
 
 // Answers liveness queries at a listener's ports while the loop is away.
 
+#include <sys/eventfd.h>
+
 #include <algorithm>
-#include <iterator>
 #include <map>
 #include <vector>
 
@@ -18,20 +19,23 @@ class query_server final : heartbeat_thread::job {
  public:
   enum class port : std::uint8_t { primary, spare };
 
-  /// The listening sockets must stay open until `forget`, or until this is destroyed.
-  query_server(event_loop& loop, const std::vector<shared_socket>& primary,
+  /// The eventfd `held_event` is written when there is something for `take_held`. It must stay open
+  /// until this is destroyed, and so must the listening sockets, or until `forget`.
+  query_server(event_loop& loop, int held_event, const std::vector<shared_socket>& primary,
                const std::vector<shared_socket>& spare)
-      : thread_(&loop.service<heartbeat_thread>()), ports_{port_state(primary), port_state(spare)} {
+      : thread_(&loop.service<heartbeat_thread>()),
+        held_event_(held_event),
+        ports_{port_state(primary), port_state(spare)} {
     thread_->add(*this);
   }
 
   ~query_server() { thread_->remove(*this); }
 
   /// `activity` must live until `remove_channel`.
-  void add_channel(const session_token& token, const loop_activity& activity) {
+  void add_channel(const liveness_key& key, const loop_activity& activity) {
     {
       const auto lock = thread_->lock();
-      channels_[token.channel] = {token, &activity};
+      channels_.insert_or_assign(key.channel(), channel_entry{key, &activity});
     }
     thread_->run_within(activity.period());
   }
@@ -58,11 +62,21 @@ class query_server final : heartbeat_thread::job {
   /// The connections that the thread has accepted and not answered.
   std::vector<descriptor> take_held(port which) {
     const auto lock = thread_->lock();
-    return std::exchange(state_of(which).held, {});
+    std::vector<descriptor> sockets;
+    for (caller& each : state_of(which).held) sockets.push_back(std::move(each.socket));
+    state_of(which).held.clear();
+    return sockets;
   }
 
  private:
   static constexpr std::size_t max_held = 64;
+  /// The time that a caller has for its query, or to begin a handshake.
+  static constexpr duration silence_limit = std::chrono::seconds(5);
+
+  struct caller {
+    descriptor socket;
+    time_point accepted;
+  };
 
   struct port_state {
     explicit port_state(const std::vector<shared_socket>& sockets) {
@@ -72,11 +86,11 @@ class query_server final : heartbeat_thread::job {
     }
 
     std::vector<int> listening;
-    std::vector<descriptor> held;
+    std::vector<caller> held;  // The oldest first.
   };
 
   struct channel_entry {
-    session_token token;
+    liveness_key key;
     const loop_activity* activity = nullptr;
   };
 
@@ -93,44 +107,68 @@ class query_server final : heartbeat_thread::job {
       is_away |= is_unattended;
     }
     for (const port which : {port::primary, port::spare}) {
-      if (is_away) accept_waiting(which);
-      std::erase_if(state_of(which).held,
-                    [&](const descriptor& caller) { return settle(caller.get(), now); });
+      std::erase_if(state_of(which).held, [&](const caller& each) { return settle(each, now); });
+      if (is_away) accept_waiting(which, now);
     }
     return pause;
   }
 
-  void accept_waiting(port which) {
-    std::vector<descriptor>& held = state_of(which).held;
+  void accept_waiting(port which, time_point now) {
+    std::vector<caller>& held = state_of(which).held;
     for (const int listening : state_of(which).listening) {
       for (std::size_t count = 0; count < max_held; ++count) {
-        // A caller that opens a channel must not be turned away. A lane is dialled again.
-        if (held.size() == max_held && which == port::primary) return;
-        descriptor caller = try_accept(listening);
-        if (!caller) break;  // If the cause lasts, the loop reports it.
-        if (held.size() == max_held) held.erase(held.begin());
-        held.push_back(std::move(caller));
+        const auto evicted = held.size() < max_held ? held.end() : choose_to_evict(which);
+        if (held.size() == max_held && evicted == held.end()) return;
+        caller next{try_accept(listening), now};
+        if (!next.socket) break;  // If the cause lasts, the loop reports it.
+        if (settle(next, now)) continue;
+        if (evicted != held.end()) {
+          settle(*evicted, now);  // Its query may have come by now.
+          held.erase(evicted);
+        }
+        held.push_back(std::move(next));
+        ensure(::eventfd_write(held_event_, 1) == 0, "the listener's eventfd is written");
       }
     }
   }
 
+  /// A caller that may be opening a channel must not be turned away. A lane is dialled again.
+  std::vector<caller>::iterator choose_to_evict(port which) {
+    std::vector<caller>& held = state_of(which).held;
+    const auto idle = std::ranges::find_if_not(held, &has_begun_handshake);
+    return idle == held.end() && which == port::spare ? held.begin() : idle;
+  }
+
+  static bool has_begun_handshake(const caller& which) noexcept {
+    std::array<char, record_socket::head_size + handshake::magic.size()> start{};
+    const ssize_t size =
+        ::recv(which.socket.get(), start.data(), start.size(), MSG_PEEK | MSG_DONTWAIT);
+    return size == std::ssize(start) &&
+           std::ranges::equal(std::span(start).last(handshake::magic.size()), handshake::magic);
+  }
+
   /// Answers a query. True if the connection is of no more use.
-  bool settle(int caller, time_point now) const {
+  bool settle(const caller& which, time_point now) const {
     using kind = liveness_message::kind;
-    const std::optional<liveness_message> query = liveness_message::peek(caller, kind::query);
-    if (!query) return tcp_state_of(caller) != TCP_ESTABLISHED;
-    const auto found = channels_.find(query->token.channel);
+    const int socket = which.socket.get();
+    const std::optional<liveness_message> query = liveness_message::peek(socket, kind::query);
+    if (!query) {
+      return tcp_state_of(socket) != TCP_ESTABLISHED ||
+             (now - which.accepted >= silence_limit && !has_begun_handshake(which));
+    }
+    const auto found = channels_.find(query->channel);
     if (found == channels_.end()) return true;
-    const auto& [token, activity] = found->second;
-    if (!token.has_same_secret(query->token) || activity->has_ended()) return true;
+    const auto& [key, activity] = found->second;
+    if (!key.verify(*query) || activity->has_ended()) return true;
     // Unread bytes would turn the close into a reset. A caller that gets no answer asks again.
     std::array<char, liveness_message::size> taken{};
-    const liveness_message answer{kind::answer, activity->is_away(now), token};
-    if (::recv(caller, taken.data(), taken.size(), MSG_DONTWAIT) > 0) answer.try_send(caller);
+    if (::recv(socket, taken.data(), taken.size(), MSG_DONTWAIT) > 0)
+      key.sign(kind::answer, activity->is_away(now), 0, *query).try_send(socket);
     return true;
   }
 
   heartbeat_thread* thread_;
+  int held_event_;
   std::array<port_state, 2> ports_;
   std::map<std::uint64_t, channel_entry> channels_;
 };

@@ -25,10 +25,10 @@ class heartbeat_sender final : heartbeat_thread::job {
     bool is_stalled = false;  // Whether a heartbeat was still unacknowledged when the next was due.
   };
 
-  heartbeat_sender(event_loop& loop, const loop_activity& activity, const session_token& token)
+  heartbeat_sender(event_loop& loop, const loop_activity& activity, const liveness_key& key)
       : thread_(&loop.service<heartbeat_thread>()),
         activity_(&activity),
-        queries_(token, activity.period()) {
+        queries_(key, activity.period()) {
     thread_->add(*this);
     thread_->run_within(activity.period());
   }
@@ -50,9 +50,10 @@ class heartbeat_sender final : heartbeat_thread::job {
     targets_.erase(entry);
   }
 
-  void add_address(const std::string& interface, const socket_address& to) {
+  void add_address(const std::string& interface, const socket_address& from,
+                   const socket_address& to) {
     const auto lock = thread_->lock();
-    queries_.add_address(interface, to);
+    queries_.add_address(interface, from, to);
   }
 
   /// Says whether the loop needs queries to learn if the peer lives.

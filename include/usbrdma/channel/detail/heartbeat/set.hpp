@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include <usbrdma/channel/detail/engine_driver.hpp>
@@ -15,17 +16,19 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 class heartbeat_set final : heartbeat_events, timer {
  public:
   /// `changed` is notified when a connection is lost.
-  heartbeat_set(engine_driver& driver, signal& changed, const session_token& token, duration period,
+  heartbeat_set(engine_driver& driver, signal& changed, const liveness_key& key, duration period,
                 duration peer_timeout)
       : driver_(&driver),
         changed_(&changed),
+        key_(key),
         activity_(driver.last_tick(), period),
-        sender_(driver.loop(), activity_, token),
+        sender_(driver.loop(), activity_, key),
         shared_{&driver.loop(), &sender_, this, period, peer_timeout} {}
 
   ~heartbeat_set() { end(); }
 
   const loop_activity& activity() const noexcept { return activity_; }
+  const liveness_key& key() const noexcept { return key_; }
 
   /// The result tells the caller whether the connection is still open.
   std::weak_ptr<const heartbeat_connection> add(descriptor socket, heartbeat_role role,
@@ -42,8 +45,9 @@ class heartbeat_set final : heartbeat_events, timer {
   }
 
   /// For the connecting side: `to` has led to the peer, and so may get liveness queries.
-  void add_address(const std::string& interface, const socket_address& to) {
-    if (protocol().has(feature::liveness_queries)) sender_.add_address(interface, to);
+  void add_address(const std::string& interface, const socket_address& from,
+                   const socket_address& to) {
+    if (protocol().has(feature::liveness_queries)) sender_.add_address(interface, from, to);
   }
 
   /// Call it when the channel ends.
@@ -59,8 +63,15 @@ class heartbeat_set final : heartbeat_events, timer {
         connections_, [](const auto& entry) { return entry->is_alive() && !entry->is_standby(); });
   }
 
-  void on_query(const liveness_message& query) noexcept {
-    if (query.is_away) protocol().heard_heartbeat(now());
+  /// The running loop's answer to a liveness query. Nothing, if that is not the peer's.
+  std::optional<liveness_message> answer(const liveness_message& query) noexcept {
+    if (activity_.has_ended() || !key_.verify(query)) return std::nullopt;
+    return key_.sign(liveness_message::kind::answer, false, ++last_serial_, query);
+  }
+
+  void on_confirmation(const liveness_message& given, const liveness_message& answer) noexcept {
+    if (!key_.verify(given, answer)) return;
+    if (given.is_away) protocol().heard_heartbeat(now());
     stop_exit_check();
   }
 
@@ -138,14 +149,16 @@ class heartbeat_set final : heartbeat_events, timer {
     if (sender_.answered().any > exit_check_began_ ||
         protocol().last_packet() > exit_check_began_ + reconnect_time)
       return;
-    const int periods = protocol().sessions().any_open() ? silent_periods : 0;
-    if (exit_check_time_ >= reconnect_time + (periods * activity_.period()))
+    // A peer that has just begun to compute is silent until its heartbeat thread has noticed that.
+    if (exit_check_time_ >= reconnect_time + (silent_periods * activity_.period()))
       return protocol().saw_peer_exit();
     driver_->loop().timers().set(*this, now() + exit_check_step);
   }
 
   engine_driver* driver_;
   signal* changed_;
+  liveness_key key_;
+  std::uint64_t last_serial_ = 0;
   loop_activity activity_;
   heartbeat_sender sender_;
   heartbeat_connection::channel_parts shared_;

@@ -33,6 +33,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   std::shared_ptr<channel_acceptor> start(std::vector<host_and_port> names) {
     auto owner = share_until(shared_from_this(), [](channel_acceptor& last) {
       last.queries_.reset();
+      if (last.held_event_) last.held_event_->release();
       last.spare_.close();
       last.spare_by_interface_.close();
       last.stop_->cancel();
@@ -112,8 +113,12 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
 
   void listen_at(const std::vector<socket_address>& addresses) {
     listen_sockets primary(*loop_, addresses, settings_.ports);
+    descriptor event = descriptor::closed_on_fork(
+        [] { return check(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd"); });
     spare_ = open_spare(addresses);
     primary_ = std::move(primary);
+    held_event_ = std::make_shared<pollable>(*loop_, std::move(event));
+    spawn(watch_held(shared_from_this()));
     for (const listen_sockets* listening : {&primary_, &spare_}) {
       for (const shared_socket& socket : listening->sockets())
         spawn(accept_loop(shared_from_this(), socket, listening == &primary_));
@@ -210,8 +215,10 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     std::optional<pending_handshakes::slot> slot(std::in_place, pending_, socket);
     const time_point deadline = clock::now() + handshake_limit;
     record_reader first = co_await with_timeout(handshaker.records().receive(), handshake_limit);
-    if (const auto query = liveness_message::decode(first.data(), liveness_message::kind::query))
-      co_return answer(*query, socket->get("accept"));
+    if (const auto query = liveness_message::decode(first.data(), liveness_message::kind::query)) {
+      co_await with_timeout(answer(*query, handshaker.records()), deadline - clock::now());
+      co_return;
+    }
     task<record_reader> rest = handshaker.receive_request_after(std::move(first));
     record_reader request = co_await with_timeout(std::move(rest), deadline - clock::now());
     slot.reset();
@@ -225,17 +232,35 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     }
   }
 
-  void answer(const liveness_message& query, int caller) {
-    const auto found = channels_.find(query.token.channel);
-    if (found == channels_.end()) return;
-    connection& state = *found->second->state;
-    if (!state.token().has_same_secret(query.token) || state.has_ended()) return;
-    state.heartbeats().on_query(query);
+  [[gnu::cold]] task<> answer(liveness_message query, record_socket& caller) {
+    const auto found = channels_.find(query.channel);
+    if (found == channels_.end()) co_return;
+    const std::shared_ptr<connection> state = found->second->state;
+    const std::optional<liveness_message> sent = state->heartbeats().answer(query);
     // A caller that gets no answer asks again.
-    liveness_message{liveness_message::kind::answer, false, query.token}.try_send(caller);
+    if (!sent || !sent->try_send(caller.socket()->get("accept"))) co_return;
+    const record_reader reply = co_await caller.receive();
+    const auto given = liveness_message::decode(reply.data(), liveness_message::kind::confirmation);
+    if (given) state->heartbeats().on_confirmation(*given, *sent);
   }
 
-  /// Serves the connections that the heartbeat thread accepted while the loop was away.
+  /// Serves the connections that the heartbeat thread accepted, as soon as the loop is back.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): the frame keeps `self` alive.
+  [[gnu::cold]] task<> watch_held(std::shared_ptr<channel_acceptor> /*self*/) {
+    for (;;) {
+      try {
+        co_await held_event_->ready(direction::in, "accept");
+        eventfd_t count = 0;
+        ensure(::eventfd_read(held_event_->get("accept"), &count) == 0 || errno == EAGAIN,
+               "the listener's eventfd is read");
+        serve_held();
+      } catch (const error& failure) {
+        if (failure.code() == errc::cancelled) co_return;
+        announce("a listener is turning connections away: ", failure.what());
+      }
+    }
+  }
+
   [[gnu::cold]] void serve_held() {
     if (!queries_) return;
     for (const auto port : {query_server::port::primary, query_server::port::spare}) {
@@ -313,14 +338,14 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     const std::shared_ptr<connection>& state = entry->state;
     channels_[state->token().channel] = entry;
     if (!queries_) {
-      queries_.emplace(*loop_, primary_by_interface_.sockets_with(primary_),
+      queries_.emplace(*loop_, held_event_->get("accept"),
+                       primary_by_interface_.sockets_with(primary_),
                        spare_by_interface_.sockets_with(spare_));
     }
-    queries_->add_channel(state->token(), state->heartbeats().activity());
+    queries_->add_channel(state->heartbeats().key(), state->heartbeats().activity());
     for (;;) {
       try {
         co_await sleep(device_monitor::period);
-        serve_held();
         if (entry->here.needs_survey()) co_await refresh(*entry);
         entry->here.warn_of_faults(*state, cable_settling_time);
       } catch (const std::system_error& failure) {
@@ -331,7 +356,6 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     }
     channels_.erase(state->token().channel);
     if (queries_) queries_->remove_channel(state->token());
-    serve_held();
   }
 
   /// This side's end of a lane that the peer asks for.
@@ -407,7 +431,8 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   std::size_t opening_ = 0;
   std::size_t joining_ = 0;
   std::map<std::uint64_t, std::shared_ptr<joinable>> channels_;
-  std::optional<query_server> queries_;  // After `channels_`, to which it refers.
+  shared_socket held_event_;
+  std::optional<query_server> queries_;  // After the two above, to which it refers.
   std::list<channel> backlog_;
   signal arrived_;
   bool closed_ = false;

@@ -86,6 +86,9 @@ inline constexpr std::uint16_t max_endpoints = 128;
 
 class handshake {
  public:
+  /// How an introduction begins.
+  static constexpr std::array<char, 8> magic{'u', 's', 'b', 'r', 'd', 'm', 'a', '\n'};
+
   handshake(shared_socket socket, std::shared_ptr<const authenticator> key)
       : records_(std::move(socket)), key_(std::move(key)) {}
 
@@ -137,8 +140,6 @@ class handshake {
   task<> reply(const record_writer& body) { return records_.send(sign("reply", body.data())); }
 
  private:
-  static constexpr std::array<char, 8> magic{'u', 's', 'b', 'r', 'd', 'm', 'a', '\n'};
-
   record_writer introduction() const {
     record_writer record;
     record.put(magic).put(wire_version).put(feature::all);

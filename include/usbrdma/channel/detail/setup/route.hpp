@@ -154,8 +154,9 @@ class route_opener {
         try {
           joined accepted = co_await join_at(way, spare ? ports_.spare : listener, request, mtu);
           path.prefers_spare_port = spare;
+          const socket_address from = local_address_of(accepted.records.socket()->get("dial"));
           for (const std::uint16_t port : {listener, ports_.spare})
-            channel_->heartbeats().add_address(way.interface, way.to.with_port(port));
+            channel_->heartbeats().add_address(way.interface, from, way.to.with_port(port));
           co_return accepted;
         } catch (const error& failure) {
           if (failure.code() == errc::cancelled) throw;
