@@ -124,6 +124,9 @@ class lane : immovable {
   /// Ends a batch of `send` and `post` calls, which a lane may hold back until now.
   virtual void flush() noexcept {}
 
+  /// The engine has measured that the lane can carry about `rate` bytes a second.
+  virtual void note_capacity(double /*rate*/) noexcept {}
+
   /// Whether the far kernel or device is known to be taking what is sent, whatever the peer's
   /// process is doing. It is asked only after a long silence.
   virtual bool reaches_far_end() const noexcept { return false; }

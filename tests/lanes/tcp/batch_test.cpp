@@ -1,4 +1,4 @@
-// TCP lanes that send and receive in batches, as they do when many are busy.
+// TCP lanes that send and receive in batches, as they do when many are busy, or send in bursts.
 
 #include <poll.h>
 
@@ -20,7 +20,9 @@ void crowd_out_direct_lanes(ur::context& ctx) {
 /// A lane with no engine, and the bare socket at its far end.
 struct bare_tcp_lane final : ur::detail::lane_sink {
   bare_tcp_lane(ur::context& ctx, ur::detail::descriptor near, ur::detail::descriptor other)
-      : lane(ur::detail::loop_of(ctx), std::move(near)), far(std::move(other)) {
+      : descriptor(near.get()),
+        lane(ur::detail::loop_of(ctx), std::move(near)),
+        far(std::move(other)) {
     lane.start(*this);
   }
 
@@ -48,6 +50,7 @@ struct bare_tcp_lane final : ur::detail::lane_sink {
     lane.fence();
   }
 
+  int descriptor;  // The lane's.
   ur::detail::tcp_lane lane;
   ur::detail::descriptor far;
   bare_tcp_lane* rival = nullptr;  // Is fenced when this lane delivers.
@@ -56,6 +59,17 @@ struct bare_tcp_lane final : ur::detail::lane_sink {
   bool blocked = false;
   bool has_failed = false;
 };
+
+std::uint32_t segments_sent(int socket) {
+  // `tcpi_segs_out`, which the C library's `tcp_info` may lack.
+  struct {
+    std::array<std::byte, 136> earlier_fields;
+    std::uint32_t segments_out;
+  } state{};
+  socklen_t size = sizeof state;
+  REQUIRE(::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &state, &size) == 0);
+  return state.segments_out;
+}
 
 /// Eight lanes with small socket buffers, which have been idle for long enough to be armed.
 ur::task<> open_bare_lanes(ur::context& ctx, std::deque<bare_tcp_lane>& lanes) {
@@ -110,6 +124,40 @@ ASYNC_TEST("batched sends keep their order through a full socket, and leave befo
   std::vector<ur::task<>> streams;
   for (bare_tcp_lane& end : lanes) streams.push_back(stream(end));
   co_await ur::when_all(std::move(streams));
+}
+
+ASYNC_TEST("a slow lane sends in small bursts, which keep their order through a full socket") {
+  using ur::detail::const_bytes;
+  std::deque<bare_tcp_lane> lanes;
+  co_await open_bare_lanes(ctx, lanes);
+  std::vector<std::uint32_t> words(500'000);
+  test::fill(words, 1);
+  const const_bytes all = std::as_bytes(std::span(words));
+  bare_tcp_lane& end = lanes[0];
+  ur::detail::set_option(end.descriptor, SOL_SOCKET, SO_SNDBUF, 60'000);
+  end.lane.note_capacity(125e6);
+  std::vector<std::byte> arrived(all.size());
+  std::size_t sent = 0;
+  for (std::size_t count = 0; count < all.size();) {
+    if (end.blocked || sent == all.size()) {
+      const ssize_t result = ::recv(end.far.get(), &arrived[count], all.size() - count, 0);
+      if (result > 0) count += static_cast<std::size_t>(result);
+    } else {
+      // Parts that end before, at and after the end of a burst.
+      std::vector<const_bytes> parts;
+      const_bytes rest = all.subspan(sent);
+      for (const std::size_t size : {32U, (24U << 10) - 32, 100'000U, 0U, 7U, 30'000U}) {
+        parts.push_back(rest.first(std::min(size, rest.size())));
+        rest = rest.subspan(parts.back().size());
+      }
+      sent += end.lane.send(parts);
+      end.blocked = sent < all.size() - rest.size();
+    }
+    co_await ctx.sleep(0ms);
+  }
+  CHECK(std::ranges::equal(arrived, all));
+  // A segment on loopback could hold 64 KiB.
+  CHECK(segments_sent(end.descriptor) >= all.size() / (24 << 10));
 }
 
 ASYNC_TEST("a batch delivers nothing to a lane that either end has fenced") {

@@ -13,6 +13,7 @@
 
 #include <usbrdma/io/detail/net/tcp.hpp>
 #include <usbrdma/lanes/tcp/batch.hpp>
+#include <usbrdma/lanes/tcp/bursts.hpp>
 #include <usbrdma/protocol/lane.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
@@ -47,7 +48,7 @@ class tcp_lane final : public lane, source, readiness_listener, tcp_batch::reade
     }
     if (offered <= small_send && uses_batches()) return hold(parts);
     const ssize_t result =
-        offered <= small_send ? send_joined(parts) : send_vectors({vectors.data(), parts.size()});
+        offered <= small_send ? send_joined(parts) : send_large({vectors.data(), parts.size()});
     // A failure is reported by `poll`, after the bytes that did arrive.
     if (result < 0 && errno != EAGAIN && errno != EINTR) send_error_ = errno;
     const std::size_t taken = result < 0 ? 0 : static_cast<std::size_t>(result);
@@ -55,6 +56,9 @@ class tcp_lane final : public lane, source, readiness_listener, tcp_batch::reade
     poll_directly();
     return taken;
   }
+
+  // A busy host can make a fast lane seem slow for a while, so the highest figure counts.
+  void note_capacity(double rate) noexcept override { capacity_ = std::max(capacity_, rate); }
 
   // A far end whose buffer is full acknowledges nothing more, but answers the probes of its window.
   bool reaches_far_end() const noexcept override {
@@ -88,6 +92,11 @@ class tcp_lane final : public lane, source, readiness_listener, tcp_batch::reade
   /// bulk data is likely to follow, and staged bytes are copied twice.
   static constexpr std::size_t look_ahead_in_bulk = 1024;
   static constexpr std::size_t bulk_read = std::size_t{16} << 10;
+  /// A slow path often has a shaper. One whose bucket is smaller than a burst cuts that into
+  /// packets, with a timer for each, which costs the sender more than smaller bursts do up to 2.5
+  /// Gb/s.
+  static constexpr double slow_below = 320e6;
+  static constexpr std::size_t slow_burst = std::size_t{24} << 10;
   static constexpr int reads_per_poll = 4;
   static constexpr duration long_pause = std::chrono::milliseconds(10);
 
@@ -153,11 +162,10 @@ class tcp_lane final : public lane, source, readiness_listener, tcp_batch::reade
     return ::send(socket_.get(), joined.data(), joined.size(), MSG_NOSIGNAL);
   }
 
-  ssize_t send_vectors(std::span<iovec> vectors) noexcept {
-    msghdr message{};
-    message.msg_iov = vectors.data();
-    message.msg_iovlen = vectors.size();
-    return ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
+  ssize_t send_large(std::span<iovec> vectors) noexcept {
+    const bool is_slow = capacity_ > 0 && capacity_ < slow_below;
+    return is_slow ? send_in_bursts(socket_.get(), vectors, slow_burst)
+                   : send_vectors(socket_.get(), vectors);
   }
 
   ssize_t receive(bytes direct, bytes staged) noexcept {
@@ -247,6 +255,7 @@ class tcp_lane final : public lane, source, readiness_listener, tcp_batch::reade
   time_point last_poll_;
   int send_error_ = 0;
   bool in_bulk_ = false;
+  double capacity_ = 0;  // Zero until it is known.
   held_send held_{*this};
 };
 

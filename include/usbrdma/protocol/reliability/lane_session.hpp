@@ -262,6 +262,8 @@ class lane_session final : lane_sink, immovable {
       metrics_.latency.on_acknowledged(window_.packets().first(), *now_);
       events_->on_acknowledged(*this, done);
     }
+    if (metrics_.probes.knows_capacity())
+      lane_->note_capacity(metrics_.probes.capacity(metrics_.outbound));
   }
 
   /// Runs a step that brings input, if the session is open, and asks for a pump.
