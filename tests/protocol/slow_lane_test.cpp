@@ -205,6 +205,40 @@ TEST_CASE("a channel sends no probes while it is idle, or if it has one lane") {
   CHECK(lone.session(0, 1).metrics().probes.count() == 0);
 }
 
+TEST_CASE("probes end with the traffic, however seldom the loop runs") {
+  cabled_pair pair({ten_gigabits});
+  add_lane(pair, wifi());
+  paused_traffic{128 << 10, 200ms}.run(pair, 1);
+  const unsigned before = pair.session(0, 2).metrics().probes.count();
+  pair.hosts[0].compute_between_passes(3s, [] { return true; });
+  pair.world.run_for(30s);
+  CHECK(pair.session(0, 2).metrics().probes.count() <= before + 2);
+}
+
+TEST_CASE("small messages stay off Wi-Fi while bulk fills the cable") {
+  cabled_pair pair({two_gigabits});
+  cable near_wifi = wifi(1e6);
+  near_wifi.latency = 700us;
+  near_wifi.jitter = 200us;
+  add_lane(pair, near_wifi);
+  for (std::size_t i = 0; i < 8; ++i) pair.transfer(0, 8 << 20, priority::bulk);
+  pair.world.run_for(50ms);
+  const std::uint64_t before = pair.session(0, 2).metrics().bytes_sent;
+  for (std::size_t i = 0; i < 20; ++i) pair.finish(pair.transfer(0, 8, priority::normal));
+  // Fragments and probes are whole pages, and a segment is not.
+  CHECK((pair.session(0, 2).metrics().bytes_sent - before) % 4096 == 0);
+}
+
+TEST_CASE("the best lane is probed again once it has slowed down") {
+  cabled_pair pair({ten_gigabits, 2.5 * one_gigabit});
+  const paused_traffic traffic{128 << 10, 100ms};
+  traffic.run(pair, 20);
+  pair.cables[0].rate = one_gigabit;
+  traffic.run(pair, 80);
+  const lane_metrics& slowed = pair.session(0, 1).metrics();
+  CHECK(slowed.probes.capacity(slowed.outbound) < 2 * one_gigabit);
+}
+
 TEST_CASE("Wi-Fi is not pinged in every pause") {
   cabled_pair pair({ten_gigabits, ten_gigabits});
   add_lane(pair, wifi());

@@ -222,6 +222,7 @@ struct probe_purpose {
 class probe_record {
  public:
   bool is_due(time_point now) const noexcept { return now >= sent_at_ + interval_; }
+  bool was_sent_since(time_point when) const noexcept { return sent_at_ >= when; }
   unsigned count() const noexcept { return count_; }
   const probe_purpose& purpose() const noexcept { return purpose_; }
 
@@ -235,7 +236,13 @@ class probe_record {
   /// seem too slow, so the better of the last two counts, unless the rate has since fallen far
   /// below it.
   double capacity(const rate_estimator& measured) const noexcept {
-    return std::clamp(std::max(latest_, previous_), measured.rate(), 8 * measured.rate());
+    return std::clamp(std::max(latest_, previous_), measured.rate(),
+                      most_above_rate * measured.rate());
+  }
+
+  /// Whether the rate has fallen that far.
+  bool is_outdated(const rate_estimator& measured) const noexcept {
+    return std::max(latest_, previous_) > most_above_rate * measured.rate();
   }
 
   void on_sent(const probe_purpose& purpose, time_point now) noexcept {
@@ -256,6 +263,7 @@ class probe_record {
   }
 
  private:
+  static constexpr double most_above_rate = 8;
   static constexpr duration first_interval = std::chrono::milliseconds(100);
   static constexpr duration longest_interval = std::chrono::seconds(2);
 

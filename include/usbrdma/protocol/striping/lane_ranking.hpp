@@ -9,6 +9,9 @@
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
+/// A lane is distant if its round trip exceeds that of another by this much.
+inline constexpr duration distant_beyond = std::chrono::microseconds(500);
+
 enum class lane_rank : std::uint8_t {
   primary,     // The best lane, and those that are much like it.
   secondary,   // It is much slower, or has a much longer round trip.
@@ -73,9 +76,8 @@ class lane_ranking {
   }
 
  private:
-  /// Equal lanes differ by less than these, even on a busy machine.
+  /// Equal lanes differ by less than this, even on a busy machine.
   static constexpr double slow_below = 0.4;
-  static constexpr duration distant_beyond = std::chrono::microseconds(500);
 
   bool lacks_capacity(const lane_session& which) const noexcept {
     return which.metrics().probes.knows_capacity() && capacity(which) < slow_below * top_capacity_;

@@ -15,17 +15,26 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 /// and its acknowledgements are piggybacked on its data.
 inline lane_session* session_for_segment(const session_set& sessions, std::size_t size,
                                          std::uint32_t preferred, time_point now) {
+  // One late segment holds up all that follow it, so a distant lane has to allow for its jitter.
+  constexpr double round_trips_of_jitter = 4;
+  duration shortest = duration::max();
+  for (const auto& each : sessions.all()) {
+    if (!each->takes_data()) continue;
+    if (sessions.all().size() == 1) return each.get();
+    shortest = std::min(shortest, each->metrics().latency.value());
+  }
   lane_session* best = nullptr;
   double best_cost = std::numeric_limits<double>::infinity();
   for (const auto& each : sessions.all()) {
     if (!each->takes_data()) continue;
-    if (sessions.all().size() == 1) return each.get();
     const lane_metrics& metrics = each->metrics();
     const double queued =
         std::max(metrics.outbound.seconds_in_flight(), to_seconds(metrics.busy_until - now));
     const double rate =
         queued > 0 ? metrics.outbound.rate() : metrics.probes.capacity(metrics.outbound);
     double cost = queued + (static_cast<double>(size) / rate) + (metrics.latency.seconds() / 2);
+    if (metrics.latency.value() - shortest > distant_beyond)
+      cost += round_trips_of_jitter * metrics.latency.seconds();
     cost += each->silence().ticks() * to_seconds(tick_period);
     if (each->id() == preferred) cost *= 0.5;
     if (cost < best_cost) {

@@ -11,8 +11,9 @@
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
-/// Decides when to probe which lane. A primary lane is probed twice, for its capacity. Any other is
-/// probed again and again, since it may get no work that would show it to have become fast.
+/// Decides when to probe which lane. A primary lane is probed until its capacity is known. Any
+/// other is probed again and again, since it may get no work that would show it to have become
+/// fast.
 ///
 /// Only traffic leads to probes, so an idle channel sends none, and nor does one with a single
 /// lane.
@@ -25,7 +26,7 @@ class prober {
   void on_traffic(bool reads, std::uint64_t size) {
     if (size < rate_estimator::least_sample || sessions_->count_taking_data() < 2) return;
     busy_since_ = std::min(busy_since_, *now_);
-    traffic_ = {reads, size};
+    traffic_ = {reads, size, *now_};
     const bool is_stream = *now_ - busy_since_ > longest_burst;
     for (const auto& each : sessions_->all()) {
       const lane_metrics& metrics = each->metrics();
@@ -43,9 +44,11 @@ class prober {
     busy_since_ = never;
     for (const auto& each : sessions_->all()) {
       const probe_record& probes = each->metrics().probes;
-      if (!each->takes_data() || !probes.is_due(*now_)) continue;
+      if (!each->takes_data() || !probes.is_due(*now_) || probes.was_sent_since(traffic_->when))
+        continue;
       const lane_ranking ranking(*sessions_, traffic_->reads, traffic_->size);
-      if (probes.count() < first_probes || ranking.of(*each) != lane_rank::primary)
+      if (lacks_capacity_figure(probes, ranking.estimator(*each)) ||
+          ranking.of(*each) != lane_rank::primary)
         return probe(*each, ranking);
     }
     traffic_.reset();
@@ -53,6 +56,7 @@ class prober {
 
  private:
   static constexpr unsigned first_probes = 2;
+  static constexpr unsigned most_spoiled_probes = 8;
   static constexpr duration longest_burst = std::chrono::milliseconds(20);
   /// A probe is large, to outlast a token bucket, but does not occupy a slow lane for long.
   static constexpr std::size_t largest = std::size_t{512} << 10;
@@ -62,10 +66,17 @@ class prober {
   struct demand {
     bool reads;
     std::uint64_t size;
+    time_point when;
   };
 
   static bool is_busy(const std::unique_ptr<lane_session>& which) noexcept {
     return which->takes_data() && which->awaits_answer();
+  }
+
+  static bool lacks_capacity_figure(const probe_record& probes,
+                                    const rate_estimator& measured) noexcept {
+    return probes.count() < (probes.knows_capacity() ? first_probes : most_spoiled_probes) ||
+           probes.is_outdated(measured);
   }
 
   static void probe(lane_session& which, const lane_ranking& ranking) {
