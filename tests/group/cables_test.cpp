@@ -16,13 +16,13 @@ ur::task<> check_all_sizes(ur::group& world) {
 
 ur::task<> check_neighbours_only(ur::group& world, const test::rank_process& /*self*/) {
   co_await check_all_sizes(world);
-  try {
-    world.peer((world.rank() + 2) % 4);
-    test::demand(false, "the far rank has no link");
-  } catch (const ur::error& failure) {
-    test::demand(failure.code() == ur::errc::no_lane, failure.what());
-    test::demand(test::contains(failure.what(), "share no cable"), failure.what());
-  }
+  const int far = (world.rank() + 2) % 4;
+  const ur::link_info& link = world.topology().link(world.rank(), far);
+  test::demand(!world.topology().linked(world.rank(), far), "the far rank has no link");
+  test::demand(test::contains(link.problem, "share no cable"), link.problem);
+  co_await world.peer(far).send_value(world.rank());
+  const int sender = co_await world.peer(far).recv_value<int>();
+  test::demand(sender == far, "the far rank is reached through the others");
   const auto apart = co_await ur::attempt(world.split(world.rank() % 2));
   test::demand(apart.code() == ur::errc::no_lane, "opposite ranks make no group");
   ur::group pair = co_await world.split(world.rank() / 2);
@@ -247,24 +247,6 @@ TEST_CASE("a cable that is pulled or goes silent in a collective is invisible") 
   CHECK(carry_more(bed, {1, 2}));
   bed.ranks[0]->signal(SIGUSR1);
   bed.expect("done");
-}
-
-TEST_CASE("a link that loses its last lane fails the group, although another path exists") {
-  test::cabled_hosts bed;
-  if (!bed.make({"ring", "3", "1gbit"})) return;
-  // The links are not measured, so none is avoided.
-  bed.start_along(3, reduce_on_cables, [](ur::join_options& options) {
-    options.probe_time = 0ms;
-    options.channel.peer_timeout = 3s;
-  });
-  bed.expect("running");
-  bed.change({"pull", "0"});
-  for (const auto& rank : bed.ranks) {
-    const std::string what = rank->next_report();
-    INFO(what);
-    CHECK((what.starts_with("failed: rank 0 (") || what.starts_with("failed: rank 1 (")));
-    CHECK(test::contains(what, "was lost"));
-  }
 }
 
 TEST_CASE("the far end of a chain names the same lost rank as its neighbours") {

@@ -237,19 +237,13 @@ TEST_CASE("a killed rank ends a wait on the heap at the far end of a chain") {
   bed.start_along(3, [](ur::group& world, const test::rank_process& self) -> ur::task<> {
     auto body = [&self](ur::heap& heap) -> ur::task<> {
       const ur::symmetric<int> flag = co_await heap.allocate<int>(1);
-      try {
-        if (heap.rank() != 1) co_await heap.fetch_add(flag, 1, 2 - heap.rank());
-        self.report("linked");
-      } catch (const ur::error& failure) {
-        self.report(failure.code().message());
-      }
-      co_await heap.wait_until(flag, ur::compare::not_equal, 0);
+      if (heap.rank() != 1) co_await heap.fetch_add(flag, 1, 2 - heap.rank());
+      self.report("reached");
+      co_await heap.wait_until(flag, ur::compare::equal, 2);
     };
     co_await ur::with_heap(world, body);
   });
-  CHECK(bed.ranks[0]->next_report() == "no usable lane");
-  CHECK(bed.ranks[1]->next_report() == "linked");
-  CHECK(bed.ranks[2]->next_report() == "no usable lane");
+  bed.expect("reached");
   bed.ranks.pop_back();
   for (const auto& rank : bed.ranks) {
     const std::string what = rank->next_report();

@@ -60,6 +60,9 @@ test(
   priority: -1,
 )
 
+relay_tests = executable('relays', 'relay_test.cpp', dependencies: [test_support, verbs_model])
+test('groups that relay', relay_tests, timeout: 120)
+
 if has_mpi
   test(
     'groups under mpirun',

@@ -1,4 +1,4 @@
-#include "group/ranks.hpp"
+#include "group/cabled_hosts.hpp"
 #include "models/folders.hpp"
 
 namespace {
@@ -332,5 +332,36 @@ ASYNC_TEST("a rate limit holds on a sender and on a receiver") {
     co_await ranks.succeed();
     CHECK(ranks.reports[0].elapsed.count() >= 0.4);
     ranks.options[rank].rate_limit = 0;
+  }
+}
+
+TEST_CASE("a sync survives a cable of a ring that is pulled or muted") {
+  const std::uint64_t seed = test::seed();
+  const bool is_thorough = std::getenv("USBRDMA_TEST_RUNS") != nullptr;
+  for (std::uint64_t run = 0; run < (is_thorough ? 12 : 1); ++run) {
+    const auto size = static_cast<int>(3 + ((seed + run) / 2 % 6));
+    test::cabled_hosts bed;
+    if (!bed.make({"ring", std::to_string(size)})) return;
+    const test::scratch_folder here;
+    test::put_file(here / "0/weights", test::noise(6 * mib));
+    const auto work = [&here](ur::group& world, const test::rank_process& self) -> ur::task<> {
+      ur::models::transfer_options options;
+      bool has_begun = false;
+      options.on_progress = [&](std::uint64_t, std::uint64_t) {
+        // Rank 1 waits here for the fault, which strikes one of its two cables.
+        if (world.rank() != 1 || std::exchange(has_begun, true)) return;
+        self.report("begun");
+        self.order();
+      };
+      const fs::path path = here / std::to_string(world.rank());
+      co_await ur::models::sync(ur::detail::context_of(world), world, path, options);
+    };
+    bed.start_along(size, work, [](ur::join_options& options) { options.probe_time = 0ms; });
+    REQUIRE(bed.ranks[1]->next_report() == "begun");
+    bed.change({(seed + run) % 2 == 0 ? "pull" : "mute", std::to_string(seed / 12 % 2)});
+    bed.ranks[1]->give("go on");
+    bed.expect("done");
+    for (int rank = 1; rank < size; ++rank)
+      CHECK(test::describe(here / std::to_string(rank)) == test::describe(here / "0"));
   }
 }

@@ -34,7 +34,7 @@ concept reducible_buffer = writable_buffer<R> && reducible<element_of<R>>;
 
 }  // namespace detail
 
-/// The ranks of a job, with a channel between every two that a link joins. It comes from `join`.
+/// The ranks of a job, with a channel between every two. It comes from `join`.
 ///
 /// All ranks call the same collectives in the same order. Those that one rank starts together run
 /// one after another. If ranks disagree on the collective, its operation, root, element type or
@@ -68,7 +68,8 @@ class group {
   /// The channel to another rank. Its tags match apart from collectives and from other groups. It
   /// stays the group's: do not close it. The reference is valid until the group is destroyed.
   ///
-  /// Throws `errc::no_lane`, with the reason, if no link joins the two ranks.
+  /// Where no link joins the two ranks, or their link has lost its last lane, the ranks between
+  /// them relay it while their loops run.
   USBRDMA_DECL channel& peer(int other) const;
 
   /// Receives, as `channel::recv` does, a message that any rank has sent on its `peer` channel.
@@ -169,7 +170,8 @@ class group {
   task<group> split(int color) { return split(state(), split_context_, color); }
 
   /// Cancels the pending collectives, and delivers what has been sent. It does not wait for the
-  /// other ranks to close, nor fail if they are gone.
+  /// other ranks to close, nor fail if they are gone. But if this rank relays the channel between
+  /// two others, it goes on doing so until one of them closes, for at most the collective timeout.
   ///
   /// It waits for a rank that computes and has yet to acknowledge a message. It throws
   /// `errc::peer_lost` if that rank dies meanwhile or is cut off, and `errc::timed_out` after the
@@ -179,7 +181,7 @@ class group {
   /// and all that is pending on any `peer`. Closing a split group leaves those operations pending,
   /// and drops the messages that they do not take. Either way, a later send or receive on a `peer`
   /// throws `errc::closed`.
-  task<> close() { return close(state(), joined_); }
+  task<> close() { return close(state(), split_context_, joined_); }
 
  private:
   friend detail::internal;
@@ -209,7 +211,8 @@ class group {
                                         std::shared_ptr<detail::split_context> shared, int color);
   USBRDMA_DECL static task<> on_trigger(shared_state parent, task<group> make_own,
                                         detail::call request, trigger& words);
-  USBRDMA_DECL static task<> close(shared_state state, bool joined);
+  USBRDMA_DECL static task<> close(shared_state state,
+                                   std::shared_ptr<detail::split_context> shared, bool joined);
 
   shared_state state_;
   std::shared_ptr<detail::split_context> split_context_;

@@ -50,15 +50,15 @@ bool holds(T left, compare how, T right) {
 
 }  // namespace detail
 
-/// Arrays that all ranks of a group allocate together, and that each can read and write on any rank
-/// that it has a link to, itself included. It comes from `with_heap`.
+/// Arrays that all ranks of a group allocate together, and that each can read and write on any
+/// rank, itself included. It comes from `with_heap`.
 ///
 /// Operations that one task awaits in turn take effect on their target in that order. Each takes
 /// effect exactly once, even across the loss of a lane; one that is cancelled, at most once, though
 /// a put may then be partial. The target's loop must be running, but none of its code takes part.
 ///
-/// A call with a rank that has no link throws `errc::no_lane`. One with an array that was freed, or
-/// with lengths that do not fit, throws `errc::invalid_argument` or `errc::out_of_range`.
+/// A call with an array that was freed, or with lengths that do not fit, throws
+/// `errc::invalid_argument` or `errc::out_of_range`.
 class heap : detail::immovable {
  public:
   USBRDMA_DECL int rank() const noexcept;

@@ -201,6 +201,26 @@ class detail::topology_access {
     return {std::move(locations), std::move(links)};
   }
 
+  /// `map` without the links for which `is_lost(from, to)` holds.
+  template <class IsLost>
+  static topology without(const topology& map, IsLost is_lost) {
+    per_rank<per_rank<link_info>> links = map.links_;
+    for (int from = 0; from < map.size(); ++from) {
+      for (int to = 0; to < map.size(); ++to) {
+        if (is_lost(from, to)) links[from][to] = {};
+      }
+    }
+    return {map.locations_, std::move(links)};
+  }
+
+  static bool is_connected(const topology& map) {
+    return std::ranges::count(map.parents(0, 1), no_rank) == 1;
+  }
+
+  static bool share_machine(const topology& map, int one, int other) {
+    return map.locations_[one].machine == map.locations_[other].machine;
+  }
+
   /// Throws `errc::no_lane`, with the first cause, unless links lead from every rank to every
   /// other.
   static void require_connected(const topology& map, std::string_view step) {

@@ -3,6 +3,7 @@
 // The protocol engine as its host sees it: lanes, requests and the time go in here.
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,6 +18,8 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 class engine : immovable {
  public:
   using state = lifecycle::state;
+
+  enum class side : std::uint8_t { local, peer };
 
   struct settings {
     duration peer_timeout;
@@ -51,6 +54,8 @@ class engine : immovable {
 
   /// For how long the peer's loop has not run, as far as its heartbeats show.
   duration peer_absence() const noexcept { return lifecycle_.peer().absence(); }
+  duration peer_silence() const noexcept { return lifecycle_.peer().silence(); }
+  duration peer_timeout() const noexcept { return lifecycle_.peer().timeout(); }
   bool has_requests() noexcept { return !parts_.requests.all().empty(); }
 
   /// A position in the stream that lies after every message sent so far.
@@ -91,6 +96,10 @@ class engine : immovable {
 
   void heard_heartbeat(time_point when) noexcept { lifecycle_.peer().heard_heartbeat(when); }
 
+  /// See `liveness::vouch` and `session_set::expect_standby`.
+  void vouch_for_peer(time_point when) noexcept { lifecycle_.peer().vouch(when); }
+  void expect_standby() noexcept { parts_.sessions.expect_standby(); }
+
   /// The peer's process has ended, or has dropped the channel.
   void saw_peer_exit() noexcept {
     lifecycle_.peer().saw_exit(parts_.now);
@@ -102,6 +111,28 @@ class engine : immovable {
 
   /// Ends the channel because the host has found that no lane to the peer is of any use.
   void give_up(std::string_view cause) noexcept { lifecycle_.end(errc::peer_lost, cause); }
+
+  /// Ends the channel because the host has learnt of a close by another way than its lanes.
+  void end_as_closed(std::string_view cause) noexcept { lifecycle_.end(errc::closed, cause); }
+
+  /// Acts as a close by `closer` does, except that messages in `space` go on. For the peer's side,
+  /// call it only when all that the peer sent before has arrived.
+  void close_all_but(std::uint32_t space, side closer) {
+    if (partial_close_ || status() != state::open) return;
+    partial_close_ = {space, closer};
+    for (request* entry : newest_first()) {
+      if (!is_shut_out(*entry)) continue;
+      entry->is_orphaned = closer == side::peer && !entry->cancelled;
+      cancel(*entry);
+    }
+    parts_.grants.close_all();
+    wake();
+  }
+
+  /// The side that has called for `close_all_but`, if one has.
+  std::optional<side> partly_closed_by() const noexcept {
+    return partial_close_ ? std::optional(partial_close_->closer) : std::nullopt;
+  }
 
   void send_note(const_bytes note) {
     ensure(note.size() <= limits::eager_message, "a note fits a segment");
@@ -115,6 +146,8 @@ class engine : immovable {
     wake();
     if (is_in_closed_space(entry)) return parts_.requests.complete(entry, errc::closed);
     if (status() != state::open) return lifecycle_.submit_when_not_open(entry);
+    if (is_shut_out(entry) && !has_last_message_for(entry))
+      return parts_.requests.complete(entry, errc::closed);
     switch (entry.what) {
       case request_params::kind::send:
         parts_.receives.piggyback_credit();
@@ -202,7 +235,30 @@ class engine : immovable {
   }
 
  private:
+  struct partial_close {
+    std::uint32_t open_space;
+    side closer;
+  };
+
   void wake() noexcept { host_->wake(); }
+
+  bool is_shut_out(const request& entry) const noexcept {
+    return partial_close_ && entry.what < request_params::kind::flush &&
+           entry.key.space != partial_close_->open_space;
+  }
+
+  bool has_last_message_for(const request& entry) noexcept {
+    return partly_closed_by() == side::peer && entry.is_receive() &&
+           parts_.receives.skip_to_whole(entry);
+  }
+
+  /// The order in which to cancel. Otherwise a cancelled receive could pass its message to a later
+  /// receive, and complete that one.
+  std::vector<request*> newest_first() {
+    std::vector<request*> pending;
+    for (request& entry : parts_.requests.all()) pending.push_back(&entry);
+    return {pending.rbegin(), pending.rend()};
+  }
 
   void make_progress() {
     if (status() == state::open) parts_.sends.pump();
@@ -226,12 +282,8 @@ class engine : immovable {
 
   void begin_close(request& close) {
     lifecycle_.begin_close(close);
-    // Cancel the newest request first. Otherwise a cancelled receive could pass its message to a
-    // later receive, and complete that one.
-    std::vector<request*> pending;
-    for (request& entry : parts_.requests.all()) pending.push_back(&entry);
-    for (auto entry = pending.rbegin(); entry != pending.rend(); ++entry) {
-      if (*entry != &close) cancel(**entry);
+    for (request* entry : newest_first()) {
+      if (entry != &close) cancel(*entry);
     }
     parts_.grants.close_all();
     parts_.stream.put(frame::close{});
@@ -242,6 +294,7 @@ class engine : immovable {
   engine_parts parts_;
   lifecycle lifecycle_;
   time_point next_tick_;
+  std::optional<partial_close> partial_close_;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

@@ -131,6 +131,10 @@ class lane : immovable {
   /// process is doing. It is asked only after a long silence.
   virtual bool reaches_far_end() const noexcept { return false; }
 
+  /// Whether bytes that `send` has taken may still be on this side. Unlike `reaches_far_end`, it is
+  /// asked after a short silence.
+  virtual bool holds_undelivered() const noexcept { return !reaches_far_end(); }
+
   /// Whether the same bytes have been sent several times, and the far end has not taken them.
   virtual bool resends_in_vain() const noexcept { return false; }
 

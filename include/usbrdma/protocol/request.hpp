@@ -99,9 +99,13 @@ class request : public request_params,
 
   stage where = stage::fresh;
   bool cancelled = false;
+  /// Whether it was cancelled because the peer has closed, and so ends as `errc::closed`.
+  bool is_orphaned = false;
   /// False for one of several receives, on different channels, that compete for one buffer. It ends
   /// as cancelled if its message is withdrawn, and takes no other.
   bool rematches = true;
+  /// False for a send that a flush or a close need not wait for, as it is not this side's own.
+  bool holds_up_flush = true;
   std::uint64_t serial = 0;  // Its place in the order of submission.
 
   // `what` and `where` say which of these is in use.
@@ -128,7 +132,7 @@ class request_table : immovable {
   /// The caller must first remove the request from its own lists.
   void complete(request& entry, errc outcome) noexcept {
     all_.erase(entry);
-    entry.outcome = outcome;
+    entry.outcome = entry.is_orphaned && outcome == errc::cancelled ? errc::closed : outcome;
     entry.on_complete();
   }
 

@@ -27,6 +27,22 @@ std::shared_ptr<T> share_until(std::shared_ptr<T> object, Finish finish) {
           }};
 }
 
+/// Watches a channel for a group that can relay its traffic.
+class channel_watcher {
+ public:
+  /// A session has come or gone, or the channel has ended. This must not call the engine.
+  virtual void on_change() noexcept = 0;
+  /// Called before each of the engine's ticks.
+  virtual void on_tick() noexcept = 0;
+  /// The channel, which has ended, is being destroyed.
+  virtual void on_destroyed() noexcept = 0;
+  /// The cut in the group that keeps the peer from being reached, in words. Empty if there is none.
+  virtual std::string describe_cut() const = 0;
+
+ protected:
+  ~channel_watcher() = default;
+};
+
 /// Holds a channel's parts, and passes on to them what the engine reports.
 class connection final : public std::enable_shared_from_this<connection>, ticked_engine_host {
  public:
@@ -43,7 +59,10 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
         heartbeats_(driver_, changed_, liveness_key(token, settings_.key.get()),
                     heartbeat_period(peer), std::max(settings_.peer_timeout, peer.peer_timeout)) {}
 
-  ~connection() { reset(); }
+  ~connection() {
+    reset();
+    if (watcher_) watcher_->on_destroyed();
+  }
 
   /// A reference whose last copy resets the channel.
   std::shared_ptr<connection> make_owner() {
@@ -69,6 +88,12 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
 
   /// Keeps `something` until the channel ends.
   void keep(std::shared_ptr<void> something) { kept_ = std::move(something); }
+
+  void set_watcher(std::shared_ptr<channel_watcher> watcher) { watcher_ = std::move(watcher); }
+  std::string describe_cut() const { return watcher_ ? watcher_->describe_cut() : ""; }
+
+  /// Whether it has no lane of its own, and relies on other ranks.
+  bool needs_relay() const noexcept { return watcher_ && !lanes_.any_carries(); }
 
   /// The handshake is over: from now on the peer timeout applies, and lane events are reported.
   void establish() noexcept { driver_.establish(); }
@@ -112,9 +137,11 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
     heartbeats_.on_tick();
     absence_warning_.check(protocol(), peer_name_);
     stalls_.check(protocol(), loop().now());
+    if (watcher_) watcher_->on_tick();
   }
 
   void on_session_up(const lane_session& which) noexcept override {
+    if (watcher_) watcher_->on_change();
     lane_record* record = lanes_.find(which.id());
     if (record == nullptr) return;
     record->proven = true;
@@ -126,6 +153,7 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
   }
 
   void on_session_down(const lane_session& which, const lane_failure& why) noexcept override {
+    if (watcher_) watcher_->on_change();
     lane_record* record = lanes_.find(which.id());
     if (record == nullptr) return;
     record->session_id = 0;
@@ -175,6 +203,7 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
     stop_->cancel();
     heartbeats_.end();
     kept_.reset();
+    if (watcher_) watcher_->on_change();
     changed_.notify_all();
   }
 
@@ -190,6 +219,7 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
   absence_warning absence_warning_{settings_.peer_timeout};
   std::string obstacle_;
   stall_detector stalls_{settings_.peer_timeout};
+  std::shared_ptr<channel_watcher> watcher_;  // Before `driver_`, whose relay lanes refer to it.
   engine_driver driver_;
   heartbeat_set heartbeats_;
 };

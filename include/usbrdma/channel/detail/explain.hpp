@@ -48,15 +48,22 @@ inline std::string describe_mismatch(const request& recv) {
 /// For a step that failed because the channel has ended.
 inline error explain_end(const std::string& step, connection& channel, errc code) {
   const char* lead = code == errc::peer_lost ? ": the peer is lost: " : ": ";
-  const bool has_obstacle = code == errc::peer_lost && !channel.obstacle().empty();
-  return {code, concat(step, lead, channel.protocol().cause(),
-                       has_obstacle ? concat(". It seems that ", channel.obstacle()) : "")};
+  std::string text = concat(step, lead, channel.protocol().cause());
+  if (code != errc::peer_lost) return {code, text};
+  if (!channel.obstacle().empty()) text += concat(". It seems that ", channel.obstacle());
+  const std::string cut = channel.describe_cut();
+  return {code, cut.empty() ? text : concat(text, ". ", cut)};
 }
 
 [[gnu::cold]] inline error explain(const request& failed, connection& channel) {
   const std::string step = describe_step(failed, channel.peer_name());
   if (failed.outcome == errc::closed && channel.protocol().is_in_closed_space(failed))
     return {errc::closed, concat(step, ": this rank has closed the group")};
+  const std::optional<engine::side> closer = channel.protocol().partly_closed_by();
+  if (failed.outcome == errc::closed && closer) {
+    const char* who = closer == engine::side::local ? "this rank" : "the peer";
+    return {errc::closed, concat(step, ": ", who, " has closed the group")};
+  }
   switch (failed.outcome) {
     case errc::cancelled: return cancellation(step);
     case errc::type_mismatch:

@@ -11,6 +11,7 @@
 #include <usbrdma/core/result.hpp>
 #include <usbrdma/core/when.hpp>
 #include <usbrdma/group/detail/communicator.hpp>
+#include <usbrdma/group/detail/relay_service.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -26,12 +27,17 @@ class closing_link {
         is_given_up_(state_->has_ended() || rank == group.rank_at_fault()),
         log_level_(group.working() ? log_level::warn : log_level::info) {}
 
-  /// Closes the channel of a joined group, and flushes that of a split one. It yields the failure
-  /// to report and does not throw it, so that the other links still deliver.
-  task<std::optional<error>> finish(bool joined) {
+  /// Whether it has lanes of its own, over which this rank may relay for others.
+  bool is_direct() const noexcept { return !state_->needs_relay(); }
+  bool is_given_up() const noexcept { return is_given_up_; }
+  bool has_delivered() const noexcept { return state_->protocol().is_acknowledged(sent_); }
+
+  /// Closes the channel or, unless `closes`, only flushes it. It yields the failure to report and
+  /// does not throw it, so that the other links still deliver.
+  task<std::optional<error>> finish(bool closes) {
     const environment* env = co_await this_environment{};
     const time_point began = clock::now();
-    task<> ending = joined ? close() : flush();
+    task<> ending = closes ? close() : flush();
     const result<> outcome = co_await attempt(with_timeout(std::move(ending), timeout_));
     if (env->stop->cancelled()) outcome.value();
     const engine& protocol = state_->protocol();
@@ -69,20 +75,55 @@ class closing_link {
   log_level log_level_;
 };
 
-/// The body of `group::close`.
-inline task<> close_group(communicator& group, bool joined, duration timeout) {
-  std::vector<closing_link> links;
-  for (int rank = 0; rank < group.size(); ++rank) {
-    if (group.channels()[rank]) links.emplace_back(group, rank, timeout);
-  }
-  if (!joined) group.send_leave_message();
-  group.leave();
-  std::vector<task<std::optional<error>>> endings;
-  for (closing_link& link : links) endings.push_back(link.finish(joined));
+/// Awaits `endings` together, and keeps the first of their failures in `first_loss`.
+inline task<> finish_links(std::vector<task<std::optional<error>>> endings,
+                           std::optional<error>& first_loss) {
   const std::vector<std::optional<error>> losses = co_await when_all(std::move(endings));
   for (const std::optional<error>& loss : losses) {
-    if (loss) throw error(*loss);
+    if (!first_loss) first_loss = loss;
   }
+}
+
+/// Delivers this rank's own messages and closes its relayed channels, while it and the other ranks
+/// still relay. It leaves in `links` those that remain to be closed.
+inline task<> deliver_before_leaving(std::vector<closing_link>& links,
+                                     std::optional<error>& first_loss) {
+  std::vector<closing_link> direct;
+  std::vector<task<std::optional<error>>> endings;
+  for (closing_link& link : links) {
+    if (link.is_direct() || link.is_given_up()) direct.push_back(link);
+    if (!link.is_given_up()) endings.push_back(link.finish(!link.is_direct()));
+  }
+  co_await finish_links(std::move(endings), first_loss);
+  links = std::move(direct);
+}
+
+/// The body of `group::close`. `relays` may be null.
+inline task<> close_group(communicator& group, bool joined, relay_service* relays,
+                          duration timeout) {
+  std::vector<closing_link> links;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    const std::shared_ptr<channel>& peer = group.channels()[rank];
+    if (peer && (relays == nullptr || relays->is_in_use(*peer)))
+      links.emplace_back(group, rank, timeout);
+  }
+  const bool was_working = group.working();
+  const bool had_left = group.left();
+  if (!joined) group.send_leave_message();
+  group.leave();
+
+  std::optional<error> loss;
+  if (joined && relays != nullptr && !had_left) {
+    relays->close_all_but_relaying();
+    co_await deliver_before_leaving(links, loss);
+    co_await relays->leave(was_working ? timeout : duration::zero());
+  }
+  std::vector<task<std::optional<error>>> endings;
+  for (closing_link& link : links) {
+    if (!loss || link.has_delivered()) endings.push_back(link.finish(joined));
+  }
+  co_await finish_links(std::move(endings), loss);
+  if (loss) throw error(*loss);
 }
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

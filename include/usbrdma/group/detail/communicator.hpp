@@ -21,6 +21,7 @@
 #include <string>
 
 #include <usbrdma/channel/channel.hpp>
+#include <usbrdma/channel/detail/connection.hpp>
 #include <usbrdma/core/shield.hpp>
 #include <usbrdma/group/detail/notice.hpp>
 #include <usbrdma/group/topology.hpp>
@@ -31,7 +32,7 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 
 using channel_table = per_rank<std::optional<channel>>;
 
-/// The channels of a joined group, owned jointly with the groups split from it. Null for no link.
+/// The channels of a joined group, owned jointly with the groups split from it. Null for oneself.
 using shared_channels = per_rank<std::shared_ptr<channel>>;
 
 /// What a message in a group's own space is for.
@@ -57,7 +58,7 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
     for (int other = 0; other < size(); ++other) {
       if (!channels_[other]) continue;
       peers_[other] = unowned_in_space(*channels_[other], space);
-      links_[other] = in_space(*channels_[other], space + 1);
+      if (map_.linked(rank, other)) links_[other] = in_space(*channels_[other], space + 1);
     }
   }
 
@@ -103,6 +104,12 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
   channel_table& peers() noexcept { return peers_; }
   const shared_channels& channels() const noexcept { return channels_; }
   std::string title(int rank) const { return rank_title(rank, map_.name(rank)); }
+
+  /// Whether the link to `rank` has lost its last lane.
+  bool is_link_down(int rank) const noexcept {
+    const std::optional<channel>& found = links_[rank];
+    return found && internal::state(*found)->needs_relay();
+  }
 
   /// Notified when a collective completes, and when the group stops working.
   signal& changed() noexcept { return changed_; }
@@ -168,7 +175,10 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
     if (peer_error_ == errc::closed) return departure(error_peer_);
     // Each rank sees a lost peer through a different error, so the shared message omits `cause`.
     if (peer_error_ == errc::peer_lost) {
-      return blame(error_peer_, " was lost: it died, was stopped or cannot be reached");
+      const std::optional<channel>& lost = peers_[error_peer_];
+      const std::string cut = lost ? internal::state(*lost)->describe_cut() : "";
+      return blame(error_peer_, concat(" was lost: it died, was stopped or cannot be reached",
+                                       cut.empty() ? "" : ". ", cut));
     }
     return {{errc::peer_lost,
              concat(title(rank_), " cannot work with ", title(error_peer_), ": ", cause.what())},
@@ -340,7 +350,7 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
   std::uint32_t space_;
   shared_channels channels_;
   channel_table peers_;
-  channel_table links_;
+  channel_table links_;  // For the group's own messages, which go only to linked ranks.
   std::shared_ptr<cancel_source> background_;
   cancel_source* running_ = nullptr;
   cancel_source* guarded_ = nullptr;

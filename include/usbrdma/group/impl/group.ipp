@@ -26,6 +26,7 @@ struct split_context {
   context* owner = nullptr;
   shared_loop_lock lock;  // A group of one rank may outlive its context.
   int rank = 0;
+  std::shared_ptr<relay_service> relays;  // Null if the group can have no use for them.
   std::uint32_t splits = 0;
 };
 
@@ -62,15 +63,16 @@ const usbrdma::topology& group::topology() const noexcept { return comm().map();
 detail::communicator& group::comm() const noexcept { return state()->group(); }
 
 channel& group::peer(int other) const {
-  const link_info& link = topology().link(rank(), other);
+  static_cast<void>(topology().link(rank(), other));
   if (other == rank()) {
     throw error(errc::invalid_argument, detail::concat("peer: ", other, " is this rank itself"));
   }
   const detail::loop_guard guard(split_context_->lock);
   if (comm().left()) comm().require_working();
-  if (std::optional<channel>& found = comm().peers()[other]) return *found;
-  throw error(errc::no_lane, detail::concat(comm().title(rank()), " has no link to ",
-                                            comm().title(other), ": ", link.problem));
+  std::optional<channel>& found = comm().peers()[other];
+  if (!found) detail::panic("a group has a channel to every other rank");
+  if (!topology().linked(rank(), other)) split_context_->relays->connect(*found);
+  return *found;
 }
 
 task<message_info> group::match_any(detail::request_params params, const detail::user_list& buffers,
@@ -137,8 +139,10 @@ task<> group::on_trigger(shared_state parent, task<group> make_own, detail::call
   }
 }
 
-task<> group::close(shared_state state, bool joined) {
-  co_await detail::close_group(state->group(), joined, state->timeout());
+task<> group::close(shared_state state, std::shared_ptr<detail::split_context> shared,
+                    bool joined) {
+  const std::shared_ptr<detail::relay_service> relays = std::exchange(shared, nullptr)->relays;
+  co_await detail::close_group(state->group(), joined, relays.get(), state->timeout());
 }
 
 context& detail::context_of(const group& ranks) noexcept { return *ranks.split_context_->owner; }

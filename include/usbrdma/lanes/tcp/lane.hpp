@@ -2,7 +2,9 @@
 
 // The lane over TCP.
 
+#include <linux/sockios.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/uio.h>
 
 #include <algorithm>
@@ -66,6 +68,12 @@ class tcp_lane final : public lane, source, readiness_listener, tcp_batch::reade
     socklen_t size = sizeof state;
     return ::getsockopt(socket_.get(), IPPROTO_TCP, TCP_INFO, &state, &size) == 0 &&
            state.tcpi_state == TCP_ESTABLISHED && state.tcpi_unacked == 0 && state.tcpi_probes == 0;
+  }
+
+  // Bytes that find no route are not counted as unacknowledged, and the first probe takes 200 ms.
+  bool holds_undelivered() const noexcept override {
+    int queued = 0;
+    return ::ioctl(socket_.get(), SIOCOUTQ, &queued) != 0 || queued > 0;
   }
 
   bool resends_in_vain() const noexcept override {

@@ -46,6 +46,12 @@ class liveness {
     last_heartbeat_ = std::max(last_heartbeat_, when);
   }
 
+  /// Others knew the peer to be alive at `when`, and a path through them leads to it.
+  void vouch(time_point when) noexcept { last_vouched_ = std::max(last_vouched_, when); }
+
+  /// For how long nothing had come from the peer itself, at the last check.
+  duration silence() const noexcept { return last_check_ - last_sign_; }
+
   time_point last_packet() const noexcept { return last_packet_; }
 
   /// For how long the peer's loop had not run when its last heartbeat came. Zero if a packet has
@@ -66,11 +72,12 @@ class liveness {
     if (away > duration::zero()) {
       last_sign_ = std::min(now, last_sign_ + away);
       last_lane_ = std::min(now, last_lane_ + away);
+      last_vouched_ = std::min(now, last_vouched_ + away);
     }
     if (has_data_lane) last_lane_ = now;
     if (now >= gone_at_) return verdict::gone;
-    if (now - last_sign_ >= timeout_) return verdict::silent;
-    if (now - last_lane_ >= timeout_) return verdict::laneless;
+    if (now - std::max(last_sign_, last_vouched_) >= timeout_) return verdict::silent;
+    if (now - std::max(last_lane_, last_vouched_) >= timeout_) return verdict::laneless;
     const time_point last_chance = last_sign_ + (timeout_ * 9 / 10);
     const bool is_last = now >= last_chance && last_redial_ < last_chance;
     const bool is_due = now - std::max(last_sign_, last_redial_) >= timeout_ * 3 / 10;
@@ -90,6 +97,7 @@ class liveness {
   time_point last_heartbeat_;
   time_point last_check_;
   time_point last_redial_;
+  time_point last_vouched_;
   time_point gone_at_ = never;
 };
 

@@ -147,6 +147,9 @@ class session_set : immovable {
     }
   }
 
+  /// The host can attach another session when these fall silent, so even a lone one is watched.
+  void expect_standby() noexcept { has_standby_ = true; }
+
   bool any_waiting() const noexcept {
     return std::any_of(sessions_.begin(), sessions_.end(),
                        [this](const auto& each) { return is_watched(*each); });
@@ -189,7 +192,8 @@ class session_set : immovable {
   /// Whether its silence matters within a few ticks. A segment that has no answer yet is worth a
   /// ping only if there is another session to send it on.
   bool is_watched(const lane_session& which) const noexcept {
-    return which.is_open() && (sessions_.size() > 1 ? which.waits() : which.awaits_answer());
+    const bool has_other = sessions_.size() > 1 || has_standby_;
+    return which.is_open() && (has_other ? which.waits() : which.awaits_answer());
   }
 
   static duration silence_limit(const lane_session& which) noexcept {
@@ -234,6 +238,7 @@ class session_set : immovable {
   std::vector<std::uint32_t> unproven_;
   std::size_t closed_ = 0;
   bool has_barrier_ = false;
+  bool has_standby_ = false;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

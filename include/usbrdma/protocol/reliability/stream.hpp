@@ -41,7 +41,7 @@ class outgoing_stream : immovable {
     payload.gather(encode(room, body, payload.size()));
     send.where = request::stage::copied;
     send.segment = segments_.next() - 1;
-    flush_segments_ = segments_.next();
+    if (send.holds_up_flush) flush_segments_ = segments_.next();
     segments_.back().sends.push_back(send);
     return true;
   }

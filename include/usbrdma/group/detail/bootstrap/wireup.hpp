@@ -67,6 +67,12 @@ class wireup : immovable {
   topology take_map() { return std::move(map_).value(); }  // NOLINT(*-unchecked-optional-access)
   channel_table take_channels() noexcept { return std::move(channels_); }
 
+  per_rank<std::string> ids() const {
+    per_rank<std::string> all;
+    for (const rank_info& each : infos_) all.push_back(each.id);
+    return all;
+  }
+
  private:
   /// The first message on a channel, which shows that both ends belong to the same bootstrap.
   struct hello_message {

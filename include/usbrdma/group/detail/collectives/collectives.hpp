@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <optional>
 
 #include <usbrdma/group/detail/collectives/pipeline.hpp>
 #include <usbrdma/group/detail/collectives/shm_all_reduce.hpp>
@@ -18,13 +19,14 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 class collectives : immovable {
  public:
   collectives(context& owner, std::shared_ptr<communicator> group, duration timeout)
-      : group_(std::move(group)),
+      : owner_(&owner),
+        group_(std::move(group)),
         timeout_(timeout),
-        routes_(group_->map(), group_->rank()),
-        memory_(owner.allocate<std::byte>(exchange_memory() + pipeline::memory_for(routes_))),
+        plan_(group_->map(), group_->rank()),
+        memory_(owner.allocate<std::byte>(exchange_memory() + pipeline::memory_for(plan_.trees()))),
         shared_(*group_, exchange_memory(), shm_all_reduce::memory_for(group_->size())),
-        signatures_(*group_, routes_, memory_.slice(0, exchange_memory()), shared_),
-        pipeline_(*group_, routes_, std::span(memory_).subspan(exchange_memory())),
+        signatures_(*group_, plan_, memory_.slice(0, exchange_memory()), shared_),
+        pipeline_(*group_, plan_.trees(), std::span(memory_).subspan(exchange_memory())),
         shm_(*group_, shared_) {}
 
   communicator& group() const noexcept { return *group_; }
@@ -104,6 +106,8 @@ class collectives : immovable {
       const turn held(*this, *env, reached);
       co_await exchange(request);
       reached.exchanged = true;
+      const auto links_down_at = [this](int rank) { return signatures_.links_down_at(rank); };
+      if (plan_.update(links_down_at)) fit_pipeline();
       if (opens_workspace(request)) {
         co_await shared_.open();
         co_await exchange(request);
@@ -119,6 +123,13 @@ class collectives : immovable {
       copy_whole(request.out, request.in);
     }
     group_->count_completed();
+  }
+
+  [[gnu::cold]] void fit_pipeline() {
+    const std::size_t needed = pipeline::memory_for(plan_.trees());
+    if (needed <= pipeline_.memory_size()) return;
+    larger_scratch_.emplace(owner_->allocate<std::byte>(needed));
+    pipeline_ = pipeline(*group_, plan_.trees(), *larger_scratch_);
   }
 
   /// The first all-reduce does, so that a group which never reduces does not pay for one. The
@@ -167,10 +178,12 @@ class collectives : immovable {
             missing[0]};
   }
 
+  context* owner_;
   std::shared_ptr<communicator> group_;
   duration timeout_;
-  routes routes_;
+  plan plan_;
   region<std::byte> memory_;
+  std::optional<region<std::byte>> larger_scratch_;  // If a later plan needs more than the first.
   shm_workspace shared_;
   signature_exchange signatures_;
   pipeline pipeline_;

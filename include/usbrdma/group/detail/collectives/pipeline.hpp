@@ -31,6 +31,8 @@ class pipeline {
   pipeline(communicator& group, const routes& ways, bytes memory)
       : group_(&group), routes_(&ways), memory_(memory) {}
 
+  std::size_t memory_size() const noexcept { return memory_.size(); }
+
   /// All ranks must have agreed on `request`.
   task<> run(const call& request) {
     const environment* env = co_await this_environment{};

@@ -5,6 +5,9 @@
 // So all ranks see the same disagreement before any data moves, and know who has not called. A
 // small input is sent inline with the signature, and then there is no second step. Ranks that have
 // a workspace in shared memory send nothing: each writes its message where the others read it.
+//
+// A message also lists its sender's links that are down. So all ranks learn of a change in the same
+// collective, and take other routes from the same point on.
 
 #include <algorithm>
 #include <cstring>
@@ -13,7 +16,7 @@
 
 #include <usbrdma/core/detail/nursery.hpp>
 #include <usbrdma/group/detail/collectives/call.hpp>
-#include <usbrdma/group/detail/collectives/routes.hpp>
+#include <usbrdma/group/detail/collectives/plan.hpp>
 #include <usbrdma/group/detail/collectives/shm_workspace.hpp>
 #include <usbrdma/group/detail/communicator.hpp>
 
@@ -36,8 +39,8 @@ class signature_exchange {
     return static_cast<std::size_t>(ranks) * (header_size + capacity_for(ranks));
   }
 
-  signature_exchange(communicator& group, const routes& ways, bytes memory, shm_workspace& shared)
-      : group_(&group), routes_(&ways), shared_(&shared), memory_(memory), lengths_(group.size()) {}
+  signature_exchange(communicator& group, const plan& ways, bytes memory, shm_workspace& shared)
+      : group_(&group), plan_(&ways), shared_(&shared), memory_(memory), lengths_(group.size()) {}
 
   /// Whether all the data of `request` is sent inline with the signatures.
   bool is_inline(const call& request) const noexcept {
@@ -56,7 +59,7 @@ class signature_exchange {
   std::vector<int> missing_ranks() const {
     std::vector<int> missing;
     for (int origin = 0; origin < group_->size(); ++origin) {
-      const std::vector<int> way = group_->map().tree(origin);
+      const std::vector<int> way = plan_->map().tree(origin);
       int nearest = no_rank;
       for (int step = group_->rank(); step != no_rank && nearest == no_rank;) {
         if (!has_message(step)) nearest = step;
@@ -73,6 +76,13 @@ class signature_exchange {
       if (lengths_[rank] != message_length(request, rank)) return false;
     }
     return true;
+  }
+
+  /// The ranks to which `rank` has said that its links are down.
+  rank_set links_down_at(int rank) const noexcept {
+    rank_set found;
+    std::memcpy(&found, slot(rank).subspan(sizeof(signature)).data(), sizeof found);
+    return found;
   }
 
   /// An error that lists which ranks called what. It is the same on every rank.
@@ -118,7 +128,7 @@ class signature_exchange {
 
  private:
   static constexpr std::size_t header_size = 64;  // Keeps the payload on a cache line.
-  static_assert(sizeof(signature) <= header_size);
+  static_assert(sizeof(signature) + sizeof(rank_set) <= header_size);
 
   std::size_t message_length(const call& request, int rank) const noexcept {
     const bool gives = request.what.kind != collective::broadcast || request.what.root == rank;
@@ -146,6 +156,11 @@ class signature_exchange {
   void write_own_message(const call& request) noexcept {
     const int self = group_->rank();
     std::memcpy(slot(self).data(), &request.what, sizeof request.what);
+    rank_set down;
+    for (int rank = 0; rank < group_->size(); ++rank) {
+      if (group_->is_link_down(rank)) down.insert(rank);
+    }
+    std::memcpy(slot(self).subspan(sizeof(signature)).data(), &down, sizeof down);
     if (lengths_[self] > header_size) copy_whole(payload(self), request.in);
   }
 
@@ -174,7 +189,7 @@ class signature_exchange {
   }
 
   task<> receive(int origin, nursery& steps) {
-    const int from = routes_->first_tree_of(origin).toward[origin];
+    const int from = plan_->trees().first_tree_of(origin).toward[origin];
     const std::size_t length =
         co_await group_->recv(from, slot(origin), tag_of(origin), header_size);
     lengths_[origin] = length;
@@ -182,7 +197,7 @@ class signature_exchange {
   }
 
   void forward(int origin, nursery& steps) {
-    const tree_view& tree = routes_->first_tree_of(origin);
+    const tree_view& tree = plan_->trees().first_tree_of(origin);
     for (const int to : tree.neighbours) {
       if (to == tree.toward[origin]) continue;
       steps.start(group_->send(to, message(origin), tag_of(origin)), nullptr);
@@ -200,7 +215,7 @@ class signature_exchange {
   }
 
   communicator* group_;
-  const routes* routes_;
+  const plan* plan_;
   shm_workspace* shared_;
   bytes memory_;
   per_rank<std::size_t> lengths_;  // Zero while a rank's message has yet to come over a channel.

@@ -25,8 +25,7 @@ class heap_state : immovable {
   /// `ranks` is a group that nothing else uses.
   heap_state(context& ctx, group ranks) : ctx_(&ctx), ranks_(std::move(ranks)) {
     for (int rank = 0; rank < ranks_.size(); ++rank) {
-      if (rank == ranks_.rank() || !ranks_.topology().linked(ranks_.rank(), rank)) continue;
-      links_.try_emplace(rank, ranks_.peer(rank), memory_, changed_);
+      if (rank != ranks_.rank()) links_.try_emplace(rank, ranks_.peer(rank), memory_, changed_);
     }
   }
 
@@ -207,7 +206,7 @@ class heap_state : immovable {
     const auto found = links_.find(rank);
     if (found != links_.end()) return found->second;
     static_cast<void>(ranks_.peer(rank));
-    panic("a group refuses a rank that it has no link to");
+    panic("a group refuses a rank that it does not have");
   }
 
   task<> put_here(heap_request request, const_bytes data) {
