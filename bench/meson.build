@@ -53,6 +53,7 @@ executable('one_host', 'programs/one_host.cpp', dependencies: own_dep)
 
 executable('all_reduce', 'programs/all_reduce.cpp', dependencies: own_dep)
 executable('decode', 'programs/decode.cpp', dependencies: own_dep)
+executable('relay', 'programs/relay.cpp', dependencies: own_dep)
 
 open_mpi_dep = dependency('ompi-c', required: false, include_type: 'system')
 if open_mpi_dep.found()
