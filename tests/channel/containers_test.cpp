@@ -57,6 +57,28 @@ TEST_CASE("a cable is among the first guesses, however many functions a card has
   CHECK(pairs.at(0).remote.name == "thunderbolt0");
 }
 
+TEST_CASE("a link-local cable is guessed, however many interfaces with subnets precede it") {
+  for (const bool share_one_subnet : {false, true}) {
+    CAPTURE(share_one_subnet);
+    std::array<std::vector<ur::detail::endpoint>, 2> ends;
+    for (const int number : {0, 1}) {
+      made_up_host host{number};
+      for (int card = 0; card < 13; ++card) {
+        using ur::detail::concat;
+        host.add(concat("eth", card), "",
+                 concat("10.0.", share_one_subnet ? 0 : card, ".", (2 * card) + number + 1));
+      }
+      host.add("thunderbolt0", "");
+      for (const auto& each : host.interfaces)
+        ends.at(number).push_back(ur::detail::endpoint_for(each));
+    }
+    const auto is_cable = [](const ur::detail::pairing& each) {
+      return each.local.name == "thunderbolt0" && each.remote.name == "thunderbolt0";
+    };
+    CHECK(std::ranges::count_if(ur::detail::pair_interfaces(ends[0], ends[1], {}), is_cable) == 1);
+  }
+}
+
 TEST_CASE("200 containers on each host hide neither a link-local cable nor a late one") {
   if (!test::hosts::available()) return;
   const test::hosts bed("up 500mbit");

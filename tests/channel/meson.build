@@ -18,6 +18,7 @@ channel_tests = executable(
   'query_test.cpp',
   'replug_test.cpp',
   'reset_test.cpp',
+  'route_test.cpp',
   'shared_test.cpp',
   'slow_resolver_test.cpp',
   'subnet_test.cpp',

@@ -1,3 +1,5 @@
+#include <poll.h>
+
 #include "channel/wiring.hpp"
 
 namespace {
@@ -27,6 +29,43 @@ void check_names_mtu(const test::traffic::end& side, ur::errc code) {
   INFO(what);
   CHECK(side.failure->code() == code);
   CHECK(what.find("Check the MTU") != std::string::npos);
+}
+
+/// Answers each introduction with itself, and computes for a while after the first.
+void echo_with_a_pause(const std::stop_token& stop, int listening) {
+  std::vector<ur::detail::descriptor> callers;
+  std::vector<pollfd> watched{{listening, POLLIN, 0}};
+  std::array<char, 16384> bytes{};
+  for (auto pause = 600ms; !stop.stop_requested();) {
+    if (::poll(watched.data(), watched.size(), 20) <= 0) continue;
+    while (ur::detail::descriptor caller = ur::detail::try_accept(listening))
+      watched.push_back({callers.emplace_back(std::move(caller)).get(), POLLIN, 0});
+    for (pollfd& each : std::span(watched).subspan(1)) {
+      if (each.revents == 0) continue;
+      const ssize_t size = ::recv(each.fd, bytes.data(), bytes.size(), 0);
+      if (size <= 0 || ::send(each.fd, bytes.data(), size, MSG_NOSIGNAL) != size) each.fd = -1;
+      std::this_thread::sleep_for(std::exchange(pause, 0ms));
+    }
+  }
+}
+
+/// The size that a search from host 0 finds against that peer on host 1.
+unsigned size_found(const test::hosts& bed) {
+  unsigned mtu = 0;
+  std::jthread([&] {
+    const ur::detail::tcp_way way{{}, {}, ur::detail::look_up({"10.88.0.2", 7471}, true).at(0)};
+    bed.enter(1);
+    const ur::detail::descriptor listening = ur::detail::listen_at(way.to);
+    const std::jthread peer(echo_with_a_pause, listening.get());
+    bed.enter(0);
+    test::run([&](ur::context& ctx) -> ur::task<> {
+      test::channel_pair ends = co_await test::connect_pair(ctx, test::one_tcp_lane());
+      ur::detail::mtu_search search(*ur::detail::internal::state(ends.client), way, way.to.port());
+      const auto outcome = co_await ur::attempt(ur::with_timeout(search.run(mtu), 10s));
+      CHECK(outcome.has_value());
+    });
+  }).join();
+  return mtu;
 }
 
 }  // namespace
@@ -61,6 +100,17 @@ TEST_CASE("a lane whose large packets start to vanish rejoins with smaller ones"
   CHECK(logged.count("using packets of 1280 bytes") == 1);
   CHECK(run.lanes().size() == 1);
   run.finish();
+}
+
+TEST_CASE("neither a peer that computes nor a lost SYN misleads the search for a size") {
+  if (!test::hosts::available()) return;
+  const test::hosts bed("up 500mbit");
+  send_packets_singly(bed);
+  drop_at(bed, 1, "meta length gt 1500");
+  CHECK(size_found(bed) == 1500);
+  // The first SYN that asks for the smallest packets.
+  drop_at(bed, 1, "tcp option maxseg size 536 quota until 100 bytes");
+  CHECK(size_found(bed) == 1500);
 }
 
 TEST_CASE("a lost packet is not taken for too small an MTU") {

@@ -155,6 +155,22 @@ TEST_CASE("where only rp_filter can help, there is one warning and no redialling
   CHECK(logged.count("usb1 cannot be used") == 1);
 }
 
+TEST_CASE("a cable that was taken for a filtered one joins when its link changes") {
+  if (!test::hosts::available()) return;
+  const test::hosts bed("up 100mbit");
+  test::set_on_both(bed, "ipv4.conf.default.rp_filter=1");
+  test::plug_in(bed, {"usb0", "192.0.2.10/24"}, {"usb0", "192.0.2.11/24"});
+  test::plug_in(bed, {"usb1", "192.0.2.14/24"}, {"usb1", "192.0.2.15/24"});
+  // Like a port without a carrier, it keeps its address and reaches nobody.
+  test::ip(bed, 0, "link set usb0 arp off");
+  test::traffic run(bed);
+  REQUIRE(run.flows(1));
+  CHECK(stops_dialling(bed));
+  test::ip(bed, 0, "link set usb0 arp on");
+  CHECK(test::comes_to_join(run, "usb0", "usb0"));
+  run.finish();
+}
+
 TEST_CASE("a listener on a shared subnet keeps its port to itself, and a closed port refuses") {
   if (!test::hosts::available()) return;
   const test::hosts bed("hosts 2");

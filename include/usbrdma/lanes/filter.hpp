@@ -42,6 +42,13 @@ class lane_filter {
                                          [&](const rule& each) { return each.kind == kind; });
   }
 
+  /// Whether a lane to a dialled address must be bound to `interface`, because it is allowed by
+  /// that name and the routing table could move it to another. "lo" and "ip" stand for no cable.
+  bool confines_to(std::string_view interface) const {
+    return allows(control_kind, interface) && !allows(control_kind, "") && interface != "lo" &&
+           interface != "ip";
+  }
+
   /// Whether to connect an endpoint at all. Where TCP may carry no data it still carries handshakes
   /// and heartbeats. Every TCP endpoint is then connected, so that those do not depend on one
   /// cable.

@@ -18,6 +18,8 @@ struct tcp_way {
   std::string interface;  // Empty to follow the routing table.
   std::optional<socket_address> from;
   socket_address to;
+  /// Whether the routing table may not lead it through a gateway. Only for IPv4.
+  bool stays_on_link = false;
 };
 
 inline constexpr std::uint8_t max_offered_addresses = 16;
@@ -96,6 +98,7 @@ inline bool are_link_local(std::span<const tcp_way> ways) noexcept {
     side* here;
     side* there;
     evidence strength;
+    bool is_taken = false;
   };
   const auto read = [](std::span<const endpoint> ends) {
     std::vector<side> sides;
@@ -122,15 +125,33 @@ inline bool are_link_local(std::span<const tcp_way> ways) noexcept {
       consider(ours[last], theirs[i]);
   }
   std::vector<pairing> found;
-  std::size_t guesses = 0;
-  for (const evidence wanted : {evidence::lane, evidence::subnet, evidence::none}) {
-    for (const auto& [here, there, strength] : candidates) {
-      if (strength != wanted) continue;
-      const bool likely = strength != evidence::none && !here->is_matched && !there->is_matched;
-      if (likely) here->is_matched = there->is_matched = true;
-      if (likely || ++guesses <= max_guesses) found.push_back({*here->end, *there->end, likely});
+  const auto is_unmatched = [](const candidate& each) {
+    return !each.here->is_matched && !each.there->is_matched;
+  };
+  for (const evidence wanted : {evidence::lane, evidence::subnet}) {
+    for (candidate& each : candidates) {
+      if (each.strength != wanted || !is_unmatched(each)) continue;
+      each.here->is_matched = each.there->is_matched = each.is_taken = true;
+      found.push_back({*each.here->end, *each.there->end, true});
     }
   }
+  const std::size_t matches = found.size();
+  const auto guess = [&](std::size_t limit, auto is_wanted) {
+    for (candidate& each : candidates) {
+      if (each.is_taken || found.size() - matches >= limit || !is_wanted(each)) continue;
+      each.is_taken = true;
+      found.push_back({*each.here->end, *each.there->end, false});
+    }
+  };
+  // Pairs with a matched end matter only if that match is wrong, so they cannot take every place.
+  const auto shares_subnet = [](const candidate& each) {
+    return each.strength == evidence::subnet;
+  };
+  guess(max_guesses, [](const candidate& each) { return each.strength == evidence::lane; });
+  guess(max_guesses / 2, shares_subnet);
+  guess(max_guesses, is_unmatched);
+  guess(max_guesses, shares_subnet);
+  guess(max_guesses, [](const candidate& /*any*/) { return true; });
   return found;
 }
 

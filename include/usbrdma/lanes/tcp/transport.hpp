@@ -102,6 +102,16 @@ class tcp_transport final : public transport {
     return *owner;
   }
 
+  /// Binds an accepted connection to the interface by which it came, and returns that one's name.
+  /// Where the kernel does not say, it is `owner`, which has the address that was dialled.
+  [[gnu::cold]] static std::string keep_to_arrival(int socket, const std::string& owner) {
+    if (std::string bound = bound_interface(socket); !bound.empty()) return bound;
+    std::string arrival = arrival_interface(socket);
+    if (arrival.empty()) arrival = owner;
+    bind_to_interface(socket, arrival);
+    return arrival;
+  }
+
  private:
   event_loop* loop_;
 };
@@ -118,6 +128,7 @@ inline constexpr lane_kind_traits tcp_traits{
   descriptor socket = open_socket(way.to.family());
   avoid_pacing(socket.get());
   if (mtu != 0) limit_packets(socket.get(), way.to, mtu);
+  if (way.stays_on_link) set_option(socket.get(), SOL_SOCKET, SO_DONTROUTE, 1);
   if (!way.interface.empty()) bind_to_interface(socket.get(), way.interface);
   if (const int number = way.from ? try_bind(socket.get(), *way.from) : 0; number != 0) {
     throw system_failure(number, concat("cannot bind to ", way.from->host_text()));

@@ -359,10 +359,13 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   }
 
   /// This side's end of a lane that the peer asks for.
-  [[gnu::cold]] task<endpoint> find_end(joinable& entry, endpoint named, shared_socket socket) {
+  [[gnu::cold]] task<endpoint> find_end(joinable& entry, const endpoint& named,
+                                        shared_socket socket) {
     if (named.kind == control_kind && named.name.empty()) {
       auto find = [own = local_address_of(socket->get("accept"))] { return interface_with(own); };
-      const std::string interface = co_await offload(std::move(find), "listing interfaces");
+      std::string interface = co_await offload(std::move(find), "listing interfaces");
+      if (settings_.lanes.confines_to(interface))
+        interface = control_transport::keep_to_arrival(socket->get("accept"), interface);
       co_return control_transport::dialled_endpoint(interface, named.index);
     }
     co_await refresh(entry);
@@ -386,8 +389,8 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     const shared_socket& socket = handshaker.records().socket();
     pairing ends;
     ends.remote = read_endpoint(request);
-    endpoint named = read_endpoint(request);
-    ends.local = co_await find_end(*entry, std::move(named), socket);
+    const endpoint named = read_endpoint(request);
+    ends.local = co_await find_end(*entry, named, socket);
     if (ends.remote.kind != ends.local.kind)
       throw record_reader::bad("lane kind", "differs between the two ends");
     record_writer reply;
@@ -402,7 +405,11 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
     const bool may_carry = request.get<std::uint8_t>("data flag", 1) != 0 &&
                            settings_.lanes.allows(ends.local.kind, ends.local.name);
     reply.put(static_cast<std::uint8_t>(may_carry)).put(ends.local.name);
-    // A note would need a lane to arrive by. The first release sends no revision.
+    // The first release sends no revision. It goes on dialling an interface's old name beside the
+    // new one, and each of the two lanes would replace the other.
+    if (request.at_end() && !named.name.empty() && named.name != ends.local.name)
+      throw error(errc::no_lane, concat("it has no ", lane_name(named), " now"));
+    // A note would need a lane to arrive by.
     if (!request.at_end() && request.get<std::uint32_t>("revision") != entry->here.revision())
       reply.put(entry->here.encode());
     // The peer dials only a lane that it has given up. The new one needs the old one's end, if

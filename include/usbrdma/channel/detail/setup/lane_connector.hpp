@@ -51,6 +51,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
   static constexpr duration likely_wait = std::chrono::seconds(3);
   static constexpr duration unlikely_wait = std::chrono::milliseconds(150);
   static constexpr duration shortest_pause = std::chrono::milliseconds(10);
+  static constexpr duration filtered_pause = std::chrono::seconds(30);
   /// A lane that stayed up at least this long is redialled without a pause.
   static constexpr duration stable_session_time = std::chrono::seconds(1);
 
@@ -100,10 +101,11 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
 
   /// Stops dialling a route if only a system setting can mend it, and says so.
   [[gnu::cold]] void check_settings(route& way) {
-    const setting_fault fault =
-        way.needs_setting ? setting_fault::none : find_setting_fault(way, routes_);
+    if (way.fault != setting_fault::none) return;
+    const setting_fault fault = find_setting_fault(way, routes_);
     if (fault == setting_fault::none) return;
-    way.needs_setting = true;
+    way.fault = fault;
+    way.fault_found = clock::now();
     if (is_first_warning(std::string(describe(fault)))) {
       log(log_level::warn, way.ends.local.name, " cannot be used to reach ", channel_->peer_name(),
           ": ", describe(fault));
@@ -111,6 +113,18 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
     route* added = fault == setting_fault::arp_flux ? routes_.fall_back_from(way) : nullptr;
     if (added != nullptr) channel_->spawn(maintain(shared_from_this(), *added));
     channel_->changed().notify_all();
+  }
+
+  /// A cable that is out, or a peer that computes, looks the same as a reverse-path filter. So such
+  /// routes are dialled afresh now and then, and when a link has changed.
+  void retry_filtered_routes(bool links_changed) noexcept {
+    for (route& each : routes_.all()) {
+      if (each.fault != setting_fault::reverse_path_filter) continue;
+      if (!links_changed && clock::now() - each.fault_found < filtered_pause) continue;
+      each.fault = setting_fault::none;
+      each.failing_since = never;
+      channel_->changed().notify_all();
+    }
   }
 
   void note_attempt(route& way, unsigned variant, const result<>& outcome) {
@@ -201,10 +215,12 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
       co_await sleep(device_monitor::period);
       try {
         bool changed = false;
-        if (local_.needs_survey()) {
+        const bool links_changed = local_.needs_survey();
+        if (links_changed) {
           survey_result found = co_await survey();
           changed = local_.update(std::move(found));
         }
+        retry_filtered_routes(links_changed);
         apply_changes(changed);
       } catch (const error& failure) {
         if (failure.code() == errc::cancelled) throw;

@@ -55,6 +55,7 @@ class mtu_search : immovable {
   static constexpr duration patience = std::chrono::milliseconds(100);
   /// Long enough for TCP to send a lost packet again.
   static constexpr duration trial_time = std::chrono::milliseconds(250);
+  static constexpr int max_probes = 8;
   /// Jumbo frames of two sizes, Ethernet, most tunnels, and IPv6's least.
   static constexpr std::array<unsigned, 5> usual_mtus{9000, 4000, 1500, 1400, 1280};
 
@@ -77,6 +78,15 @@ class mtu_search : immovable {
     co_return co_await introduce(std::move(socket));
   }
 
+  /// An introduction in the smallest packets. It waits for a busy peer, and outlasts a lost SYN.
+  [[gnu::cold]] task<handshake> probe() {
+    for (int count = 1;; ++count) {
+      result<handshake> outcome = co_await attempt(try_size(least_mtu));
+      if (outcome.code() != errc::timed_out || count == max_probes)
+        co_return std::move(outcome).value();
+    }
+  }
+
   [[gnu::cold]] task<> await_answer(shared_socket socket, std::optional<handshake>& answered,
                                     nursery& both) {
     handshake handshaker = co_await introduce(std::move(socket));
@@ -91,7 +101,7 @@ class mtu_search : immovable {
     if (state && state->any_unacknowledged)
       channel_->suspect(describe_lost_packets(way_->to, full_size));
     const time_point began = clock::now();
-    result<handshake> least = co_await attempt(try_size(least_mtu));
+    const result<handshake> least = co_await attempt(probe());
     if (!least) co_return;  // The first attempt ends for the same reason, and reports it.
     channel_->suspect(describe_lost_packets(way_->to, full_size));
 
@@ -100,19 +110,29 @@ class mtu_search : immovable {
     for (const unsigned usual : usual_mtus) {
       if (usual < full_size) sizes.push_back(usual);
     }
-    const duration limit = trial_time + std::min(4 * (clock::now() - began), 4 * trial_time);
-    std::vector<task<>> trials;
-    for (const unsigned size : sizes) trials.push_back(trial(size, limit));
-    co_await when_all(std::move(trials));
-    if (both.stop().cancelled()) co_return;
-    keep_if_best(least_mtu, std::move(least).value());
-    both.stop().cancel();
+    const duration grace = trial_time + std::min(4 * (clock::now() - began), 4 * trial_time);
+    co_await when_any(try_all(sizes), outlast_probe(grace));
+    if (best_) both.stop().cancel();
   }
 
-  [[gnu::cold]] task<> trial(unsigned size, duration limit) {
+  [[gnu::cold]] task<> try_all(const std::vector<unsigned>& sizes) {
+    std::vector<task<>> trials;
+    for (const unsigned size : sizes) trials.push_back(trial(size));
+    co_await when_all(std::move(trials));
+  }
+
+  /// The peer may be busy again, so the trials' time starts once it has answered a later probe.
+  [[gnu::cold]] task<> outlast_probe(duration grace) {
+    result<handshake> least = co_await attempt(probe());
+    if (!least) co_return;
+    co_await sleep(grace);
+    keep_if_best(least_mtu, std::move(least).value());
+  }
+
+  [[gnu::cold]] task<> trial(unsigned size) {
     // Only the full size can be larger. It needs no limit, and TCP takes none of over 32 KiB.
     const unsigned mtu = size > usual_mtus.front() ? 0 : size;
-    result<handshake> outcome = co_await attempt(with_timeout(try_size(mtu), limit));
+    result<handshake> outcome = co_await attempt(try_size(mtu));
     if (outcome) keep_if_best(size, std::move(outcome).value());
   }
 

@@ -22,6 +22,9 @@ struct peer_ports {
   std::uint16_t spare = 0;
 };
 
+/// Why only a system setting can mend a route.
+enum class setting_fault : std::uint8_t { none, arp_flux, reverse_path_filter };
+
 /// A pairing that the connecting side tries to keep a lane on.
 struct route {
   bool is_failing() const noexcept { return failing_since != never; }
@@ -47,8 +50,9 @@ struct route {
   bool tried = false;
   bool opening = false;
   bool was_warned_of = false;
-  /// Whether only a system setting can mend it. It is then dialled only if no lane is left.
-  bool needs_setting = false;
+  /// While it has one, it is dialled only if no lane is left.
+  setting_fault fault = setting_fault::none;
+  time_point fault_found = never;
   /// When the failures began, if the last attempt was one.
   time_point failing_since = never;
   /// The one of `pairing::variants` to try next. Each session of the lane starts with the first,
@@ -82,13 +86,10 @@ class route_opener {
     unsigned mtu = ends.local.kind == control_kind ? path.mtu : least_mtu;
     joined accepted = co_await join(path, std::move(ways), request.data(), mtu);
     if (ends.local.kind == control_kind) path.mtu = mtu;
-    const bool may_carry = accepted.reply.get<std::uint8_t>("data flag", 1) != 0;
-    const std::string far_name = printable(accepted.reply.get_text("endpoint name"));
-    if (!accepted.reply.at_end())
-      remote_->take(accepted.reply.get_text("endpoints", limits::eager_message));
+    const lane_reply reply = take_reply(accepted.reply);
     // The address may have come back on another interface. The lane is then that of another route.
     if (path.is_found_interface()) {
-      ends.remote.name = far_name;
+      ends.remote.name = reply.far_name;
       ends.remote.index = 0;
     }
 
@@ -103,7 +104,7 @@ class route_opener {
           co_await attempt(with_timeout(accepted.records.refuse(opened.error()), refusal_limit)));
     }
 
-    channel_->attach(session_id, std::move(opened).value(), ends, may_carry, far_name);
+    channel_->attach(session_id, std::move(opened).value(), ends, reply.may_carry, reply.far_name);
   }
 
   [[gnu::cold]] task<> open_heartbeat(route& path) {
@@ -123,6 +124,25 @@ class route_opener {
     record_reader reply;
     tcp_path path;
   };
+
+  struct lane_reply {
+    bool may_carry = false;
+    std::string far_name;
+  };
+
+  /// Only the channel's peer accepts its token, so a malformed reply ends the channel.
+  [[gnu::cold]] lane_reply take_reply(record_reader& record) {
+    try {
+      lane_reply reply;
+      reply.may_carry = record.get<std::uint8_t>("data flag", 1) != 0;
+      reply.far_name = printable(record.get_text("endpoint name"));
+      if (!record.at_end()) remote_->take(record.get_text("endpoints", limits::eager_message));
+      return reply;
+    } catch (const error& failure) {
+      if (failure.code() == errc::protocol_error) channel_->protocol().reject(failure.what());
+      throw;
+    }
+  }
 
   record_writer request_for(purpose what, const pairing& ends) const {
     record_writer request;

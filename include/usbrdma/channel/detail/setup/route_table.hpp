@@ -38,27 +38,35 @@ class route_table {
   }
 
   /// Adds a route to an address that the user gave, or that stands in for one. It follows the
-  /// routing table, which now leads through `way.interface`.
+  /// routing table, which now leads through `way.interface`, unless the filter confines it there.
   [[gnu::cold]] route& add_given(const tcp_way& way) {
     route& added = routes_.emplace_back();
     const auto index = ++given_count_;
     added.ends = {control_transport::dialled_endpoint(way.interface, index),
                   control_transport::dialled_endpoint("", index), true};
     added.ways = {{{}, {}, way.to}};
+    if (filter().confines_to(way.interface)) added.ways.front().interface = way.interface;
     added.was_given = true;
     return added;
   }
 
   /// Makes sure of a route to the subnet of `way` that is bound to no interface, and so takes
-  /// packets from any. Returns it if it is new.
+  /// packets from any. Returns it if it is new. There is none if the routing table would take it
+  /// through an interface that the filter rules out.
   [[gnu::cold]] route* fall_back_from(const route& way) {
     const network_interface here = interface_of(way.ends.local);
+    if (filter().confines_to(here.name) && !is_routed_by_an_end(way.ways.front().to))
+      return nullptr;
+    const auto unbind = [](tcp_way& given) { given = {{}, {}, given.to, true}; };
     for (route& each : routes_) {
       if (!each.was_given || !here.address_toward(each.ways.front().to)) continue;
+      if (!each.ways.front().interface.empty()) unbind(each.ways.front());
       each.was_replaced = false;
       return nullptr;
     }
-    return &add_given(way.ways.front());
+    route& added = add_given(way.ways.front());
+    unbind(added.ways.front());
+    return &added;
   }
 
   /// Whether a route is still of use. One that has worked stays when it is no longer offered, since
@@ -74,7 +82,7 @@ class route_table {
   /// Whether to dial a route that has no lane.
   bool is_wanted(const route& way) const noexcept {
     if (way.was_given) return needs_own_lane(way);
-    if (way.needs_setting) return !channel_->lanes().any_carries();
+    if (way.fault != setting_fault::none) return !channel_->lanes().any_carries();
     if (way.is_exclusive()) {
       return !any_conflicting(way, [this](const route& other) { return is_open(other); }) &&
              !waits_for_others(way);
@@ -150,7 +158,7 @@ class route_table {
         if (each.kind == control_kind) known->ways = control_transport::ways_for(ends);
         if (known->ends.local != ends.local || known->ends.remote != ends.remote) {
           known->mtu = 0;
-          known->needs_setting = false;
+          known->fault = setting_fault::none;
           known->variant = 0;
           known->first_variant_works = false;
         }
@@ -176,13 +184,14 @@ class route_table {
   }
 
   /// Ends the lanes to addresses that a lane between two current interfaces now reaches: those from
-  /// before an interface was renamed, and those to a given address.
+  /// before an interface was renamed, and those to a given address. A lane that ARP will soon break
+  /// replaces none.
   [[gnu::cold]] void close_replaced_lanes() noexcept {
     for (route& way : routes_) {
       if (way.offered && !way.was_given) continue;
       const auto replaces_it = [&](const route& other) {
         return other.offered && other.is_found_interface() && other.shares_address_with(way) &&
-               is_open(other) && lane_on(other)->proven;
+               other.fault != setting_fault::arp_flux && is_open(other) && lane_on(other)->proven;
       };
       if (std::ranges::none_of(routes_, replaces_it)) continue;
       way.was_replaced = true;
@@ -199,6 +208,16 @@ class route_table {
 
   static bool is_guess(const route& way) noexcept {
     return way.is_found_interface() && !way.ends.likely;
+  }
+
+  const lane_filter& filter() const noexcept { return channel_->settings().lanes; }
+
+  /// Whether the routing table leads to `far` from an interface that this side offers.
+  [[gnu::cold]] bool is_routed_by_an_end(const socket_address& far) const {
+    const std::optional<socket_address> source = source_toward(far);
+    return source && std::ranges::any_of(routes_, [&](const route& each) {
+             return each.is_found_interface() && interface_of(each.ends.local).owns(source->host());
+           });
   }
 
   /// An address that the user gave needs no lane of its own if it is at the end of a cable. But

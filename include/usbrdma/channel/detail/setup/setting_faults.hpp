@@ -13,8 +13,6 @@
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
-enum class setting_fault : std::uint8_t { none, arp_flux, reverse_path_filter };
-
 inline std::string_view describe(setting_fault fault) noexcept {
   ensure(fault != setting_fault::none, "there is a fault to describe");
   if (fault == setting_fault::arp_flux) {
@@ -56,8 +54,8 @@ inline std::string_view describe(setting_fault fault) noexcept {
   // filtered.
   if (!table.has_idle_ends(way)) {
     const auto has_filtered_end = [&](const route& other) {
-      return other.needs_setting && (same_place(other.ends.local, way.ends.local) ||
-                                     same_place(other.ends.remote, way.ends.remote));
+      return other.fault != setting_fault::none && (same_place(other.ends.local, way.ends.local) ||
+                                                    same_place(other.ends.remote, way.ends.remote));
     };
     const bool is_filtered = (here.filters_strictly || there.filters_strictly) &&
                              std::ranges::any_of(table.all(), has_filtered_end);
@@ -66,8 +64,8 @@ inline std::string_view describe(setting_fault fault) noexcept {
   const std::optional<socket_address> source = source_toward(way.ways.front().to);
   const bool is_certain =
       here.filters_strictly && source && source->host() != way.ways.front().from->host();
-  const bool is_probable = (here.filters_strictly || there.filters_strictly) &&
-                           clock::now() - way.failing_since >= cable_settling_time;
+  const bool is_probable =
+      there.filters_strictly && clock::now() - way.failing_since >= cable_settling_time;
   return is_certain || is_probable ? setting_fault::reverse_path_filter : setting_fault::none;
 }
 
