@@ -34,6 +34,7 @@ class shm_barrier final : public std::enable_shared_from_this<shm_barrier>, sour
         words_(&shared),
         self_(group.rank()),
         size_(group.size()),
+        lost_(size_),
         listeners_(group.loop().make_background_stop()) {}
 
   void start() {
@@ -148,7 +149,7 @@ class shm_barrier final : public std::enable_shared_from_this<shm_barrier>, sour
   int size_;
   std::uint64_t arrivals_ = 0;
   std::uint64_t asked_ = 0;  // A bit for each rank that owes this one a wake-up.
-  per_rank<std::exception_ptr> lost_{size_};
+  per_rank<std::exception_ptr> lost_;
   signal changed_;
   std::shared_ptr<cancel_source> listeners_;
 };
