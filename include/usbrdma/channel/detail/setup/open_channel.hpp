@@ -120,8 +120,8 @@ inline std::vector<std::string> split_addresses(std::span<const std::string> lis
   }
   const socket_address far = remote_address_of(socket->get("connect"));
   auto find_interfaces = [names, far] { return ways_to(names, far); };
-  std::vector<tcp_way> given = co_await offload(std::move(find_interfaces), "listing interfaces");
   try {
+    std::vector<tcp_way> given = co_await offload(std::move(find_interfaces), "listing interfaces");
     co_return co_await open_over(socket, std::move(given), std::move(settings));
   } catch (const error& failure) {
     throw explain_handshake_failure(failure, far, *socket);
