@@ -124,6 +124,22 @@ TEST_CASE("two ports on one switch are both used, with IPv6 or with arp_ignore")
   }
 }
 
+TEST_CASE("a caller from beyond a router reaches a port that has no default route") {
+  if (!test::hosts::available()) return;
+  const test::hosts bed("hosts 3");
+  test::set_on_both(bed, "ipv4.conf.all.arp_ignore=1");
+  test::set_on_both(bed, "ipv4.conf.all.arp_announce=2");
+  put_on_one_switch(bed, false);
+  test::ip(
+      bed, 0,
+      "address add 198.51.100.7/32 dev lo; route add 192.0.2.111/32 dev eth1 src 198.51.100.7");
+  test::ip(bed, 1, "route add default via 192.0.2.100 dev eth0");
+  test::traffic run(bed, {"192.0.2.111:7471", ""});
+  CHECK(run.flows());
+  CHECK(test::comes_to_join(run, "eth1", "eth1"));
+  run.finish();
+}
+
 TEST_CASE("where only arp_ignore can help, a lane stays up, with one warning and no redialling") {
   if (!test::hosts::available()) return;
   const test::hosts bed("hosts 3");

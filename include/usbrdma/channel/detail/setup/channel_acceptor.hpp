@@ -430,8 +430,8 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   std::shared_ptr<deferred_listen> resolving_;
   listen_sockets primary_;
   listen_sockets spare_;
-  interface_listeners primary_by_interface_;
-  interface_listeners spare_by_interface_;
+  interface_listeners primary_by_interface_{interface_listeners::callers::anywhere};
+  interface_listeners spare_by_interface_{interface_listeners::callers::on_link};
   std::shared_ptr<cancel_source> stop_ = loop_->make_background_stop();
   std::weak_ptr<channel_acceptor> owner_;
   pending_handshakes pending_;

@@ -18,6 +18,11 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 
 class interface_listeners {
  public:
+  /// Callers from beyond a router come to the listener's own port, and only lanes to the spare.
+  enum class callers : std::uint8_t { on_link, anywhere };
+
+  explicit interface_listeners(callers expected) : expected_(expected) {}
+
   /// These and those of `ordinary`.
   std::vector<shared_socket> sockets_with(const listen_sockets& ordinary) const {
     std::vector<shared_socket> all = ordinary.sockets();
@@ -36,6 +41,7 @@ class interface_listeners {
       if (!each.sharing.is_shared) continue;
       const unsigned index = ::if_nametoindex(each.name.c_str());
       for (const subnet& own : each.subnets) {
+        if (expected_ == callers::anywhere && is_routed_by_another(own)) continue;
         const auto known = std::ranges::find_if(before, [&](const entry& old) {
           return old.interface == index && old.host == own.host;
         });
@@ -81,6 +87,19 @@ class interface_listeners {
     int socket_;
   };
 
+  /// Whether the default route leaves by another interface on this subnet. A socket that is bound
+  /// to this one would then have no way to answer a caller from beyond the router.
+  static bool is_routed_by_another(const subnet& own) {
+    // These addresses are reserved for documentation, so only a default route leads to them.
+    const host_and_port beyond =
+        parse_address(own.address().is_v4() ? "203.0.113.1:9" : "[2001:db8:ffff::1]:9");
+    for (const socket_address& target : look_up(beyond, true)) {
+      const std::optional<socket_address> source = source_toward(target);
+      if (source && own.contains(source->host()) && source->host() != own.host) return true;
+    }
+    return false;
+  }
+
   /// Null if `ordinary` does not listen at that address, or if it cannot be used yet.
   [[gnu::cold]] static shared_socket try_listen(const listen_sockets& ordinary,
                                                 const std::string& interface, const subnet& own) {
@@ -115,6 +134,7 @@ class interface_listeners {
     return std::make_shared<pollable>(ordinary.loop(), std::move(socket));
   }
 
+  callers expected_;
   std::vector<entry> entries_;
 };
 
