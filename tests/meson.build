@@ -99,6 +99,7 @@ subdir('lanes/relay')
 subdir('lanes/shm')
 subdir('channel')
 subdir('group')
+subdir('storm')
 subdir('auth')
 subdir('models')
 

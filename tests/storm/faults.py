@@ -1,0 +1,94 @@
+"""Draws waves of faults, and inflicts them on a network whose ranks are at work."""
+
+import time
+from collections.abc import Callable
+from random import Random
+
+from network import Addressing, Cable, Network
+from ranks import PEER_TIMEOUT, Ranks, note
+
+Repair = Callable[[], None]
+
+
+class Faults:
+    """What is drawn never depends on timing, so a seed always gives the same faults."""
+
+    def __init__(self, random: Random, network: Network, ranks: Ranks) -> None:
+        self.random = random
+        self.network = network
+        self.ranks = ranks
+        self.usable = list(network.cables)
+
+    def wave(self) -> None:
+        """Faults in quick succession, of which those that cut ranks apart are soon repaired."""
+        random = self.random
+        if random.random() < 0.4:
+            self.compute()
+        if random.random() < 0.4:
+            link = random.choice(self.usable).hosts
+            victims = [cable for cable in self.usable if cable.hosts == link]
+        else:
+            victims = random.sample(self.usable, random.randint(1, min(3, len(self.usable))))
+        repairs = []
+        for cable in victims:
+            time.sleep(random.choice([0, 0, 0.02, 0.1]))
+            fault = random.choice([self.pull, self.mute, self.delete, self.rename])
+            repair = fault(cable)
+            if repair and random.random() < 0.25 and self.is_spare(cable):
+                note(f"cable {cable.number} stays out")
+                self.usable.remove(cable)
+            elif repair:
+                repairs.append((cable, repair))
+        if random.random() < 0.3:
+            self.reset()
+        time.sleep(random.choice([0, 0.1, 0.4, 1]))
+        random.shuffle(repairs)
+        for cable, repair in repairs:
+            repair()
+            note(f"repaired {cable}")
+
+    def is_spare(self, cable: Cable) -> bool:
+        """Whether its two ranks have another way to each other."""
+        if cable.addressing is Addressing.LAN:
+            return False
+        return any(other is not cable and (other.hosts == cable.hosts or other.addressing is Addressing.LAN)
+                   for other in self.usable)
+
+    def pull(self, cable: Cable) -> Repair | None:
+        port = self.random.choice(cable.ports)
+        note(f"pull cable {cable.number} at host {port.host}")
+        self.network.set_down(port)
+        return lambda: self.network.set_up(cable, port)
+
+    def mute(self, cable: Cable) -> Repair | None:
+        ports = self.random.sample(cable.ports, self.random.randint(1, 2))
+        note(f"mute cable {cable.number} towards hosts {[port.host for port in ports]}")
+
+        def set_muted(muted: bool) -> None:
+            for port in ports:
+                self.network.filter(cable, port, muted)
+
+        set_muted(True)
+        return lambda: set_muted(False)
+
+    def delete(self, cable: Cable) -> Repair | None:
+        note(f"delete cable {cable.number}")
+        self.network.delete(cable)
+        return lambda: self.network.create(cable)
+
+    def rename(self, cable: Cable) -> Repair | None:
+        for port in self.random.sample(cable.rank_ports, self.random.randint(1, len(cable.rank_ports))):
+            self.network.rename(cable, port)
+        note(f"renamed {cable}")
+        return None
+
+    def reset(self) -> None:
+        host = self.random.randrange(self.network.size)
+        note(f"reset the connections of host {host}")
+        self.network.reset_connections(host)
+
+    def compute(self) -> None:
+        rank = self.random.choice(self.ranks.all)
+        seconds = self.random.choice([0.05, 0.3, 0.3, 1, 2, PEER_TIMEOUT + 1])
+        note(f"rank {rank.number} computes for {seconds} s")
+        rank.tell(f"compute {round(seconds * 1000)}")
