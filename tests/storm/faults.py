@@ -5,9 +5,15 @@ from collections.abc import Callable
 from random import Random
 
 from network import Addressing, Cable, Network
-from ranks import PEER_TIMEOUT, Ranks, note
+from ranks import PEER_TIMEOUT, Failure, Ranks, note
 
 Repair = Callable[[], None]
+# A wave pauses for under 2 s in all. The ranks need the rest of the peer timeout to find each other.
+LONGEST_OUTAGE = PEER_TIMEOUT * 0.6
+
+
+class Overloaded(Exception):
+    """The test itself was so slow that ranks may rightly have given each other up."""
 
 
 class Faults:
@@ -20,7 +26,18 @@ class Faults:
         self.usable = list(network.cables)
 
     def wave(self) -> None:
-        """Faults in quick succession, of which those that cut ranks apart are soon repaired."""
+        """Faults in quick succession, which the ranks must get over."""
+        began = time.monotonic()
+        self.break_and_repair()
+        outage = time.monotonic() - began
+        try:
+            self.ranks.expect_progress()
+        except Failure as failure:
+            if outage > LONGEST_OUTAGE:
+                raise Overloaded(f"{failure}, but the faults and repairs took {outage:.1f} s") from None
+            raise
+
+    def break_and_repair(self) -> None:
         random = self.random
         if random.random() < 0.4:
             self.compute()

@@ -9,8 +9,8 @@ from random import Random
 
 CABLES = str(Path(__file__).resolve().parents[2] / "scripts/cables")
 BED = "storm"
-FAST_MBIT = 400
-SLOW_MBIT = 40
+FAST_MBIT = 120
+SLOW_MBIT = 20
 
 
 class Addressing(enum.Enum):
@@ -161,7 +161,7 @@ class Network:
                         f"address 02:00:00:00:{cable.number:02x}:{end:02x} {singly}")
         run("ip", *f"link add {ends[0]} type veth peer {ends[1]}".split())
         for port in cable.ports:
-            shaper = f"qdisc add dev {port.name} root tbf rate {cable.mbit}mbit burst 128kb latency 50ms"
+            shaper = f"qdisc add dev {port.name} root tbf rate {cable.mbit}mbit burst 96kb latency 50ms"
             run(*inside(port.host), "tc", *shaper.split())
             if cable.largest_packet:
                 self.filter(cable, port)

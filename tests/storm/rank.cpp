@@ -30,10 +30,10 @@ namespace {
 using word = std::uint32_t;
 using words = std::span<const word>;
 
-constexpr std::size_t most_words = std::size_t{1} << 18;
+constexpr std::size_t most_words = std::size_t{1} << 17;
 constexpr std::size_t offset_count = 4096;
 /// Lets many tests share a machine.
-constexpr std::chrono::milliseconds pause_between_steps{10};
+constexpr std::chrono::milliseconds pause_between_steps{20};
 
 /// Returns the next line of standard input, or an empty one if none waits.
 std::string next_command() {
@@ -88,7 +88,7 @@ class workload {
 
   /// Half of the inputs are large enough to be spread over lanes.
   void draw_input() {
-    const std::size_t limit = random_() % 2 == 0 ? most_words : most_words >> (random_() % 18);
+    const std::size_t limit = random_() % 2 == 0 ? most_words : most_words >> (random_() % 17);
     count_ = 1 + (random_() % limit);
     offset_ = random_() % offset_count;
   }
@@ -206,7 +206,9 @@ ur::task<> run_rank(ur::context& ctx, std::uint64_t seed) {
 
 int main(int argc, char** argv) try {
   if (argc != 2) throw std::runtime_error("usage: rank SEED");
-  ur::context ctx;
+  ur::context_options options;
+  options.spin = {};  // Many tests share the machine.
+  ur::context ctx(options);
   ctx.run(run_rank(ctx, std::stoull(argv[1])));
   return 0;
 } catch (const std::exception& failure) {

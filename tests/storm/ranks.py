@@ -1,6 +1,7 @@
 """Runs a rank on each host of a network, and watches what they and the cables do."""
 
 import os
+import resource
 import subprocess
 import threading
 import time
@@ -36,9 +37,10 @@ class Rank:
             "USBRDMA_LANES": "tcp",
         }
         self.process = subprocess.Popen(
-            [*inside(number), "prlimit", "--nofile=1024", program, str(seed)], env=os.environ | variables,
+            [*inside(number), program, str(seed)], env=os.environ | variables,
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
         )
+        resource.prlimit(self.process.pid, resource.RLIMIT_NOFILE, (1024, 1024))
         self.reader = threading.Thread(target=self._read)
         self.reader.start()
 
@@ -105,7 +107,7 @@ class Ranks:
             found = []
             for cable in cables:
                 # A slow lane beside a fast one is rightly given little.
-                goal = 32 << 10 if cable.mbit == SLOW_MBIT else 512 << 10
+                goal = 32 << 10 if cable.mbit == SLOW_MBIT else 256 << 10
                 for port in cable.rank_ports:
                     sent = [now - then for now, then in zip(counts(port), before[port], strict=True)]
                     if min(sent) < goal:

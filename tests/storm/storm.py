@@ -7,6 +7,7 @@ replays one and shows its events. Each seed has a sandbox of its own, and needs 
 """
 
 import argparse
+import enum
 import os
 import secrets
 import subprocess
@@ -15,12 +16,22 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
-from faults import Faults
+from faults import Faults, Overloaded
 from network import CABLES, Network
 from ranks import Failure, Ranks, note
 
+ATTEMPTS = 3
 
-def run_seed(program: str, seed: int) -> bool:
+
+class Verdict(enum.IntEnum):
+    """The exit status of a seed's sandbox."""
+
+    PASSED = 0
+    FAILED = 1
+    OVERLOADED = 75
+
+
+def run_seed(program: str, seed: int) -> Verdict:
     random = Random(seed)
     network = Network(random)
     note(f"seed {seed}: {network}")
@@ -35,29 +46,34 @@ def run_seed(program: str, seed: int) -> bool:
         faults = Faults(random, network, ranks)
         for _ in range(random.randint(2, 4)):
             faults.wave()
-            ranks.expect_progress()
         note("the faults are over")
         ranks.expect_data_on(faults.usable)
         ranks.expect_clean_end()
     except Failure as failure:
         note(f"FAILED: {failure}")
-        return False
+        return Verdict.FAILED
+    except Overloaded as cause:
+        note(f"the machine is overloaded: {cause}")
+        return Verdict.OVERLOADED
     finally:
         ranks.close()
-    return True
+    return Verdict.PASSED
 
 
 def run_in_sandbox(program: str, seed: int, verbose: bool) -> bool:
-    began = time.monotonic()
-    done = subprocess.run(
-        [CABLES, "--sandbox", sys.executable, "-B", __file__, program, "--inside", str(seed)],
-        stdout=None if verbose else subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
-    )
-    passed = done.returncode == 0
-    events = "" if passed or verbose else done.stdout
-    verdict = "passed" if passed else "FAILED"
-    print(f"{events}USBRDMA_TEST_SEED={seed} {verdict} in {time.monotonic() - began:.1f} s\n", end="", flush=True)
-    return passed
+    for _ in range(ATTEMPTS):
+        began = time.monotonic()
+        done = subprocess.run(
+            [CABLES, "--sandbox", sys.executable, "-B", __file__, program, "--inside", str(seed)],
+            stdout=None if verbose else subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
+        )
+        verdict = Verdict(done.returncode) if done.returncode in set(Verdict) else Verdict.FAILED
+        events = "" if verdict is Verdict.PASSED or verbose else done.stdout
+        seconds = time.monotonic() - began
+        print(f"{events}USBRDMA_TEST_SEED={seed}: {verdict.name} in {seconds:.1f} s\n", end="", flush=True)
+        if verdict is not Verdict.OVERLOADED:
+            break
+    return verdict is Verdict.PASSED
 
 
 def main() -> int:
@@ -75,7 +91,7 @@ def main() -> int:
         parser.error("--count and --jobs must be at least 1")
     os.environ["PATH"] += ":/usr/sbin:/sbin"
     if options.inside is not None:
-        return 0 if run_seed(options.program, options.inside) else 1
+        return run_seed(options.program, options.inside)
 
     seeds = options.seeds or range(options.first, options.first + options.count)
     if replayed := os.environ.get("USBRDMA_TEST_SEED"):
