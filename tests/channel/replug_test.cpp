@@ -34,6 +34,27 @@ TEST_CASE("cables may come back in another order, under other names, or only som
   run.finish();
 }
 
+TEST_CASE("a new cable may take the names of one that has been renamed and still works") {
+  if (!test::hosts::available()) return;
+  const test::hosts bed("up open");
+  test::meeting place("10.88.0.2:7471", "");
+  place.client.peer_timeout = place.server.peer_timeout = 10s;
+  test::traffic run(bed, place);
+  REQUIRE(run.flows(1));
+  test::ip(bed, 0, "link add next type veth peer name next netns " + bed.name_of(1));
+  // Each host changes all at once, so that it does not see the name unused.
+  for (const int host : {0, 1}) {
+    test::ip(bed, host,
+             ur::detail::concat("link set cable0 down; link set cable0 name cable1; "
+                                "link set next name cable0; address add 10.88.1.",
+                                host + 1, "/30 dev cable0; link set cable0 up"));
+  }
+  for (const int host : {0, 1}) test::ip(bed, host, "link set cable1 up");
+  CHECK(test::becomes_true([&] { return bed.bytes_sent(0).at(0) > 2'000'000; }));
+  CHECK(test::comes_to_join(run, "cable1", "cable1"));
+  run.finish();
+}
+
 TEST_CASE("a cable that the peer has reported as gone may return as the only one, renamed") {
   if (!test::hosts::available()) return;
   const test::hosts bed("hosts 2");

@@ -186,6 +186,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
 
   /// Call it when either side's endpoints, or only what is known of the wires, may have changed.
   [[gnu::cold]] void reroute(bool endpoints_changed) {
+    routes_.close_misnamed_lanes(local_.all(), remote_.all());
     is_cut_off_ = !channel_->lanes().any_carries();
     const std::vector<endpoint> remote =
         is_cut_off_ ? remote_.with_former(channel_->lanes().all()) : remote_.all();

@@ -200,6 +200,20 @@ class route_table {
     }
   }
 
+  /// Ends the lanes of which an end's name has passed to another interface. Such a lane may still
+  /// work, but would be taken for that of the cable that has the name now.
+  [[gnu::cold]] void close_misnamed_lanes(const std::vector<endpoint>& local,
+                                          const std::vector<endpoint>& remote) {
+    for (route& way : routes_) {
+      if (!way.is_found_interface() || !is_open(way)) continue;
+      const lane_record& lane = *lane_on(way);
+      if (!has_lost_name(lane.ends.local, local) && !has_lost_name(lane.ends.remote, remote))
+        continue;
+      way.heartbeat.reset();
+      channel_->protocol().fail_session(lane.session_id, "its interface has been renamed");
+    }
+  }
+
  private:
   /// Unlikely routes get half, so that they cannot keep out a cable that is plugged in later.
   static constexpr std::size_t max_routes = 384;
@@ -261,6 +275,17 @@ class route_table {
       return !ends.likely && std::ranges::any_of(sound, takes_an_end) && is_link_local(ends);
     });
     return interfaces;
+  }
+
+  /// Whether an interface among `current` has the name of `end`, and none of its addresses.
+  [[gnu::cold]] static bool has_lost_name(const endpoint& end,
+                                          const std::vector<endpoint>& current) {
+    const auto namesake =
+        std::ranges::find_if(current, [&](const endpoint& each) { return same_place(each, end); });
+    if (namesake == current.end()) return false;
+    const network_interface now = interface_of(*namesake);
+    return std::ranges::none_of(interface_of(end).subnets,
+                                [&](const subnet& own) { return now.owns(own.host); });
   }
 
   static bool is_expected(const route& way) noexcept { return way.offered && way.ends.likely; }
