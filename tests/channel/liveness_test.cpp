@@ -120,3 +120,23 @@ TEST_CASE(
   one.finish();
   other.finish();
 }
+
+TEST_CASE("a peer that computes is not lost when its cable on a shared subnet is renamed") {
+  if (!test::hosts::available()) return;
+  const test::hosts bed("hosts 2");
+  test::set_on_both(bed, "ipv4.conf.all.rp_filter=2");
+  const auto plug_as = [&](const std::string& name) {
+    test::plug_in(bed, {name, "169.254.1.1/16"}, {name, "169.254.1.2/16"});
+  };
+  plug_as("usb0");
+  const test::meeting place = test::with_peer_timeout({"0.0.0.0:0", "tcp"}, 2s);
+  computing_pair pair(computing_pair::side::connecting, place, &bed, "169.254.1.2");
+  // The routing table will lead to this port, and not to the cable.
+  test::ip(bed, 0,
+           "link add away up type veth peer name other; link set other up; "
+           "address add 169.254.2.1/16 dev other");
+  plug_as("usb1");
+  test::ip(bed, 0, "link delete usb0");
+  std::this_thread::sleep_for(3s);
+  pair.finish();
+}

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include <usbrdma/channel/detail/heartbeat/query.hpp>
-#include <usbrdma/io/detail/net/ipv6_owners.hpp>
+#include <usbrdma/io/detail/net/interface_lookup.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
@@ -88,6 +88,10 @@ class query_client {
       descriptor socket = open_on("", where.to);
       set_option(socket.get(), SOL_SOCKET, SO_DONTROUTE, 1);
       connect(std::move(socket), where.to, now);
+      // That one leaves by the first interface on the subnet.
+      const std::vector<std::string> names = ipv4_links_to(where.to);
+      for (std::size_t i = 1; i < names.size(); ++i)
+        connect(open_on(names[i], where.to), where.to, now);
     } else {
       for (const std::string& name : ipv6_owners(where.from))
         connect(open_on(name, where.to), without_scope(where.to), now);
