@@ -51,7 +51,7 @@ class Faults:
             time.sleep(random.choice([0, 0, 0.02, 0.1]))
             fault = random.choice([self.pull, self.mute, self.delete, self.rename])
             repair = fault(cable)
-            if repair and random.random() < 0.25 and self.is_spare(cable):
+            if repair and random.random() < 0.35 and self.is_spare(cable):
                 note(f"cable {cable.number} stays out")
                 self.usable.remove(cable)
             elif repair:
@@ -65,11 +65,12 @@ class Faults:
             note(f"repaired {cable}")
 
     def is_spare(self, cable: Cable) -> bool:
-        """Whether its two ranks have another way to each other."""
-        if cable.addressing is Addressing.LAN:
-            return False
-        return any(other is not cable and (other.hosts == cable.hosts or other.addressing is Addressing.LAN)
-                   for other in self.usable)
+        """Whether the other cables join all ranks, if need be through relays."""
+        others = [other.hosts for other in self.usable if other is not cable]
+        reached = {0}
+        for _ in range(self.network.size):
+            reached |= {host for hosts in others if not reached.isdisjoint(hosts) for host in hosts}
+        return cable.addressing is not Addressing.LAN and reached >= set(range(self.network.size))
 
     def pull(self, cable: Cable) -> Repair | None:
         port = self.random.choice(cable.ports)

@@ -68,7 +68,7 @@ class workload {
     draw_input();
     std::vector<ur::task<>> messages;
     for (int other = 0; other < world_->size(); ++other) {
-      if (!is_neighbour(other)) continue;
+      if (other == world_->rank()) continue;
       messages.push_back(send_to(other));
       messages.push_back(receive_from(other));
     }
@@ -82,10 +82,6 @@ class workload {
   }
 
  private:
-  bool is_neighbour(int other) const {
-    return other != world_->rank() && world_->topology().linked(world_->rank(), other);
-  }
-
   /// Half of the inputs are large enough to be spread over lanes.
   void draw_input() {
     const std::size_t limit = random_() % 2 == 0 ? most_words : most_words >> (random_() % 17);
@@ -154,7 +150,7 @@ class workload {
   void report() const {
     std::string line = "step " + std::to_string(step_);
     for (int other = 0; other < world_->size(); ++other) {
-      if (!is_neighbour(other)) continue;
+      if (other == world_->rank()) continue;
       for (const ur::lane_info& lane : world_->peer(other).lanes()) {
         line += " " + lane.name + "=" + std::to_string(lane.bytes_sent);
       }
