@@ -1,5 +1,7 @@
 #include <poll.h>
 
+#include <usbrdma/channel/detail/setup/mtu_search.hpp>
+
 #include "channel/wiring.hpp"
 
 namespace {

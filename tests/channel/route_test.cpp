@@ -1,3 +1,5 @@
+#include <usbrdma/channel/detail/setup/route_table.hpp>
+
 #include "channel/wiring.hpp"
 
 namespace {
