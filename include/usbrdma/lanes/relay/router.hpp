@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <string_view>
 #include <vector>
 
 #include <usbrdma/lanes/relay/circuit_end.hpp>
@@ -254,9 +255,13 @@ class router : immovable {
     if (is_direct) return channel.close_all_but(cell_space, engine::side::peer);
     if (has_closed || links_.has_left(self_)) return channel.end_as_closed("the group was closed");
     if (has_exited) return channel.give_up("its process ended, or it dropped the group");
-    if (is_behind_closed_ranks())
-      return channel.end_as_closed("the ranks that could relay to it have closed the group");
-    channel.give_up("it is lost to its neighbours, or the ranks that could relay to it are lost");
+    if (!is_behind_closed_ranks())
+      return channel.give_up(
+          "it is lost to its neighbours, or the ranks that could relay to it are lost");
+    // A close takes `errc::closed` to mean that the peer wants no more messages, and this one may.
+    constexpr std::string_view cause = "the ranks that could relay to it have closed the group";
+    if (!channel.is_acknowledged(channel.send_position())) return channel.give_up(cause);
+    channel.end_as_closed(cause);
   }
 
   /// Whether every link that leads out of this rank's part of the group was closed in order.
