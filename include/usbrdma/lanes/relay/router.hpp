@@ -212,10 +212,19 @@ class router : immovable {
     review_link(rank);
     engine* channel = live_channel(rank);
     if (channel == nullptr) return peers_[rank].circuit.abandon();
-    if (links_.reported(self_, rank) != link_state::up && reachable_[rank])
-      channel->vouch_for_peer(*now_ - longest_silence(*channel));
+    vouch_for(rank, *channel);
     review_circuit(rank, *channel);
     review_departure(rank, *channel);
+  }
+
+  /// A channel without a link lasts as long as the links that lead to its peer, which have timeouts
+  /// of their own. One with a link must time out itself when no other path is known to work.
+  void vouch_for(rank_id rank, engine& channel) const noexcept {
+    if (!links_.linked(self_, rank)) {
+      if (recoverable_[rank]) channel.vouch_for_peer(*now_);
+    } else if (links_.reported(self_, rank) != link_state::up && reachable_[rank]) {
+      channel.vouch_for_peer(*now_ - longest_silence(channel));
+    }
   }
 
   void review_circuit(rank_id rank, engine& channel) {
