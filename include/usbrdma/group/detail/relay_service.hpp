@@ -182,7 +182,7 @@ class relay_service final : relay::router_host, flusher, timer {
   /// The text is the same on both sides of the cut. A rank that has exited is no cut.
   [[gnu::cold]] std::string describe_cut(relay::rank_id far) const {
     const relay::link_map& links = router_.links();
-    if (router_.reaches(far) || links.any_reports(relay::link_state::exited, far)) return {};
+    if (router_.reaches(far) || links.was_seen_to_exit(far)) return {};
     std::vector<int> with_first;
     std::vector<int> others;
     std::string cut;

@@ -18,7 +18,7 @@ enum class link_state : std::uint8_t {
   away,    // It has no lane, but heartbeats show that the far rank lives and computes.
   down,    // It has no lane or is silent, and may come back.
   lost,    // Its channel has failed.
-  exited,  // The far rank's process has ended.
+  exited,  // The far rank's process has ended, or has dropped the channel.
   closed,  // The far rank has closed it.
   absent,  // The two ranks never had a link.
 };
@@ -49,9 +49,19 @@ class link_map {
   /// Whether `rank` has closed the group, and stays only to relay.
   bool has_left(rank_id rank) const noexcept { return reports_[rank].has_left; }
 
-  bool any_reports(link_state what, rank_id about) const noexcept {
-    return std::ranges::any_of(reports_,
-                               [&](const report& each) { return each.links[about] == what; });
+  /// Whether a neighbour saw `rank` exit. To drop one channel looks the same from its far end, but
+  /// then `rank` lives to report the end of that link itself.
+  bool was_seen_to_exit(rank_id rank) const noexcept {
+    for (rank_id witness = 0; witness < size(); ++witness) {
+      if (reported(witness, rank) == link_state::exited && !has_ended_link(rank, witness))
+        return true;
+    }
+    return false;
+  }
+
+  /// Whether `by` reports that the channel on its link to `far` has ended.
+  bool has_ended_link(rank_id by, rank_id far) const noexcept {
+    return linked(by, far) && reported(by, far) > link_state::down;
   }
 
   /// False if that is no change.

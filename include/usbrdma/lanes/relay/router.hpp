@@ -120,6 +120,12 @@ class router : immovable {
     return channel != nullptr && channel->status() != engine::state::ended ? channel : nullptr;
   }
 
+  /// A rank that has dropped one link may be slow to say so, and its other links show that it
+  /// lives.
+  bool has_exited(rank_id rank) const noexcept {
+    return !reachable_[rank] && links_.was_seen_to_exit(rank);
+  }
+
   void survey() {
     reachable_ = links_.reachable(link_state::away);
     recoverable_ = links_.reachable(link_state::down);
@@ -255,15 +261,14 @@ class router : immovable {
     peer& far = peers_[rank];
     const bool is_direct = links_.reported(self_, rank) <= link_state::away;
     const bool has_closed = links_.has_left(rank);
-    const bool has_exited = links_.any_reports(link_state::exited, rank);
     const bool is_gone =
         is_direct ? links_.has_left(rank)
-                  : has_closed || has_exited || !recoverable_[rank] || links_.has_left(self_);
+                  : has_closed || has_exited(rank) || !recoverable_[rank] || links_.has_left(self_);
     far.gone_since = is_gone ? std::min(far.gone_since, *now_) : never;
     if (!is_gone || !has_come(far, far.gone_since + departure_grace)) return;
     if (is_direct) return channel.close_all_but(cell_space, engine::side::peer);
     if (has_closed || links_.has_left(self_)) return channel.end_as_closed("the group was closed");
-    if (has_exited) return channel.give_up("its process ended, or it dropped the group");
+    if (has_exited(rank)) return channel.give_up("its process ended, or it dropped the group");
     if (!is_behind_closed_ranks())
       return channel.give_up(
           "it is lost to its neighbours, or the ranks that could relay to it are lost");
