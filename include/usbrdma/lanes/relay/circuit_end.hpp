@@ -21,6 +21,9 @@ class circuit_end : immovable {
   std::uint32_t session() const noexcept { return session_of(id_); }
   std::uint32_t attempts() const noexcept { return own_serial_; }
 
+  /// Whether the far rank has refused a circuit because its end of the channel has ended.
+  bool is_refused_for_good() const noexcept { return is_refused_for_good_; }
+
   /// From this rank to the far one.
   const path& way() const noexcept { return way_; }
 
@@ -51,7 +54,10 @@ class circuit_end : immovable {
   void on_cell(engine& channel, const cell_header& header, const_bytes payload, rank_id from) {
     if (!exists() || header.circuit != id_) return;
     expect(from == way_[1], "sender of a cell");
-    if (header.kind == cell_kind::close) return close(channel, "its circuit was closed");
+    if (header.kind == cell_kind::close) {
+      is_refused_for_good_ |= is_opening_ && header.credit == channel_ended;
+      return close(channel, "its circuit was closed");
+    }
     expect(is_opening_ == (header.kind == cell_kind::accept), "order of a circuit's cells");
     if (lane_ != nullptr) return lane_->on_data(header.credit, payload);
     is_opening_ = false;
@@ -83,6 +89,7 @@ class circuit_end : immovable {
   circuit_id id_;
   path way_;
   bool is_opening_ = false;
+  bool is_refused_for_good_ = false;
   relay_lane* lane_ = nullptr;
   std::uint32_t own_serial_ = 0;
   std::uint32_t far_serial_ = 0;

@@ -141,8 +141,7 @@ class router : immovable {
     expect(header.kind >= cell_kind::open && header.kind <= cell_kind::close, "kind of a cell");
     expect(id.opener < links_.size() && id.target < links_.size(), "ends of a circuit");
     if (header.kind == cell_kind::open) {
-      if (!on_open(header, links_.read_path(id, payload), from))
-        hops_.send(from, {.kind = cell_kind::close, .circuit = id});
+      if (!on_open(header, links_.read_path(id, payload), from)) refuse(id, from);
       return;
     }
     if (id.opener != self_ && id.target != self_)
@@ -166,6 +165,11 @@ class router : immovable {
     peers_[way.front()].is_wanted = !links_.linked(self_, way.front());
     on_change(way.front());
     return peers_[way.front()].circuit.accept(*channel, header.circuit, way);
+  }
+
+  void refuse(const circuit_id& id, rank_id from) {
+    const bool has_ended = id.target == self_ && live_channel(id.opener) == nullptr;
+    hops_.send(from, {cell_kind::close, has_ended ? channel_ended : 0, id});
   }
 
   /// Passes on the new report of `origin`, but not to those that have it from `origin` itself.
@@ -245,7 +249,8 @@ class router : immovable {
         has_come(far, far.last_needed + spare_time))
       circuit.close(channel, "the link works again");
     if (circuit.is_open()) channel.carry(circuit.session(), !is_direct);
-    if (circuit.exists() || !is_needed || !has_come(far, far.next_attempt)) return;
+    if (circuit.exists() || !is_needed || circuit.is_refused_for_good()) return;
+    if (!has_come(far, far.next_attempt)) return;
     path way = links_.detour(rank, circuit.attempts(),
                              [this](rank_id first) { return peers_[first].watch.is_suspect(); });
     if (way.empty()) return;
@@ -261,13 +266,16 @@ class router : immovable {
     peer& far = peers_[rank];
     const bool is_direct = links_.reported(self_, rank) <= link_state::away;
     const bool has_closed = links_.has_left(rank);
-    const bool is_gone =
-        is_direct ? links_.has_left(rank)
-                  : has_closed || has_exited(rank) || !recoverable_[rank] || links_.has_left(self_);
+    const bool has_ended = far.circuit.is_refused_for_good() || links_.has_ended_link(rank, self_);
+    const bool is_lost = has_ended || has_exited(rank) || !recoverable_[rank];
+    const bool is_gone = has_closed || (!is_direct && (is_lost || links_.has_left(self_)));
     far.gone_since = is_gone ? std::min(far.gone_since, *now_) : never;
     if (!is_gone || !has_come(far, far.gone_since + departure_grace)) return;
     if (is_direct) return channel.close_all_but(cell_space, engine::side::peer);
     if (has_closed || links_.has_left(self_)) return channel.end_as_closed("the group was closed");
+    // The peer has closed the channel in order, and the engine is about to end it.
+    if (channel.status() == engine::state::peer_closed) return;
+    if (has_ended) return channel.give_up("it has dropped the channel, or given it up");
     if (has_exited(rank)) return channel.give_up("its process ended, or it dropped the group");
     if (!is_behind_closed_ranks())
       return channel.give_up(

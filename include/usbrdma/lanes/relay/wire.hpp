@@ -38,6 +38,9 @@ enum class cell_kind : std::uint32_t {
   close,
 };
 
+/// The `credit` of a `close` with which the target refuses a circuit because the channel has ended.
+inline constexpr std::uint32_t channel_ended = 1;
+
 struct cell_header {
   cell_kind kind{};
   std::uint32_t credit = 0;  // With `data`: how many more cells the sender has consumed.
