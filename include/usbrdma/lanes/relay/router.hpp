@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <string_view>
 #include <vector>
 
@@ -91,7 +92,7 @@ class router : immovable {
   void pump() noexcept {
     hops_.receive([this](rank_id from, const_bytes content) { on_cell(from, content); });
     if (*now_ >= next_pump_) review_due();
-    if (owes_reports_) send_reports();
+    if (owes_cells_) send_owed_cells();
     hops_.transmit();
   }
 
@@ -113,6 +114,7 @@ class router : immovable {
     time_point last_needed;
     time_point gone_since = never;
     std::vector<rank_id> owed_reports;  // The ranks whose latest report it has yet to be sent.
+    std::map<circuit_ends, cell_header> owed_refusals;
   };
 
   engine* live_channel(rank_id rank) const noexcept {
@@ -155,7 +157,7 @@ class router : immovable {
   bool on_open(const cell_header& header, const path& way, rank_id from) {
     const auto here = std::ranges::find(way, self_);
     expect(here != way.end() && here != way.begin() && here[-1] == from, "path of a circuit");
-    if (links_.reported(self_, from) != link_state::up) return false;
+    if (links_.reported(self_, from) != link_state::up || hops_.is_congested(from)) return false;
     if (self_ != way.back()) {
       return links_.reported(self_, here[1]) == link_state::up && !hops_.is_congested(here[1]) &&
              transit_.open(header, from, here[1]);
@@ -167,9 +169,11 @@ class router : immovable {
     return peers_[way.front()].circuit.accept(*channel, header.circuit, way);
   }
 
+  /// An opener waits only for its latest circuit, so the refusals that wait for room are few.
   void refuse(const circuit_id& id, rank_id from) {
     const bool has_ended = id.target == self_ && live_channel(id.opener) == nullptr;
-    hops_.send(from, {cell_kind::close, has_ended ? channel_ended : 0, id});
+    peers_[from].owed_refusals[ends_of(id)] = {cell_kind::close, has_ended ? channel_ended : 0, id};
+    owes_cells_ = true;
   }
 
   /// Passes on the new report of `origin`, but not to those that have it from `origin` itself.
@@ -186,17 +190,20 @@ class router : immovable {
         continue;
       std::vector<rank_id>& owed = peers_[rank].owed_reports;
       if (std::ranges::count(owed, origin) == 0) owed.push_back(origin);
-      owes_reports_ = true;
+      owes_cells_ = true;
     }
   }
 
-  void send_reports() {
-    owes_reports_ = false;
+  void send_owed_cells() {
+    owes_cells_ = false;
     for (rank_id rank = 0; rank < links_.size(); ++rank) {
       std::vector<rank_id>& owed = peers_[rank].owed_reports;
       for (; !owed.empty() && !hops_.is_congested(rank); owed.pop_back())
         hops_.send(rank, links_.header_for(owed.back()), links_.payload_for(owed.back()));
-      owes_reports_ |= !owed.empty();
+      std::map<circuit_ends, cell_header>& refusals = peers_[rank].owed_refusals;
+      for (; !refusals.empty() && !hops_.is_congested(rank); refusals.erase(refusals.begin()))
+        hops_.send(rank, refusals.begin()->second);
+      owes_cells_ |= !owed.empty() || !refusals.empty();
     }
   }
 
@@ -308,7 +315,7 @@ class router : immovable {
   std::vector<bool> reachable_;
   std::vector<bool> recoverable_;  // Reachable, or it would be if the links that are down came up.
   time_point next_pump_ = never;
-  bool owes_reports_ = false;
+  bool owes_cells_ = false;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail::relay

@@ -20,19 +20,19 @@ class transit_table : immovable {
 
   /// Forwards a cell of the kind `open`. False if a later circuit has replaced it already.
   bool open(const cell_header& header, rank_id from, rank_id to) {
-    const auto earlier = circuits_.find(key_of(header.circuit));
+    const auto earlier = circuits_.find(ends_of(header.circuit));
     if (earlier != circuits_.end()) {
       if (earlier->second.id.serial >= header.circuit.serial) return false;
       close(earlier->second);
     }
-    circuits_[key_of(header.circuit)] = {header.circuit, {from, to}};
+    circuits_[ends_of(header.circuit)] = {header.circuit, {from, to}};
     hops_->forward(to, header);
     return true;
   }
 
   /// Forwards any other cell of a circuit, or drops it if that is closed.
   void forward(const cell_header& header, bool has_payload, rank_id from) {
-    const auto found = circuits_.find(key_of(header.circuit));
+    const auto found = circuits_.find(ends_of(header.circuit));
     if (found == circuits_.end() || found->second.id != header.circuit) return;
     circuit& way = found->second;
     expect(from == way.neighbours[0] || from == way.neighbours[1], "sender of a cell");
@@ -67,17 +67,13 @@ class transit_table : immovable {
     bool is_accepted = false;
   };
 
-  using key = std::pair<rank_id, rank_id>;
-
-  static key key_of(const circuit_id& id) noexcept { return {id.opener, id.target}; }
-
   void close(const circuit& way) {
     for (const rank_id neighbour : way.neighbours)
       hops_->send(neighbour, {.kind = cell_kind::close, .circuit = way.id});
   }
 
   hop_set* hops_;
-  std::map<key, circuit> circuits_;
+  std::map<circuit_ends, circuit> circuits_;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail::relay

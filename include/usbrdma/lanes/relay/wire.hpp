@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include <usbrdma/protocol/wire.hpp>
 
@@ -29,6 +30,11 @@ struct circuit_id {
   rank_id target = 0;
   std::uint32_t serial = 0;  // Counts the opener's circuits to this target.
 };
+
+/// The opener and the target.
+using circuit_ends = std::pair<rank_id, rank_id>;
+
+inline circuit_ends ends_of(const circuit_id& id) noexcept { return {id.opener, id.target}; }
 
 enum class cell_kind : std::uint32_t {
   report = 1,  // From the rank `opener`, with the version `serial`: see `link_map`.
