@@ -29,12 +29,13 @@ class router : immovable {
         self_(self),
         links_(std::move(costs), self),
         hops_(host, links_.size()),
-        transit_(hops_) {
+        transit_(hops_, now) {
     for (rank_id rank = 0; rank < links_.size(); ++rank) peers_.emplace_back(hops_, self, rank);
   }
 
   /// Call it once the host has a channel to every other rank.
   void start() {
+    peer_timeout_ = host_->channel_to(self_ == 0 ? 1 : 0)->peer_timeout();
     survey();
     for (rank_id rank = 0; rank < links_.size(); ++rank) {
       if (links_.linked(self_, rank)) hops_.listen(rank);
@@ -44,7 +45,15 @@ class router : immovable {
   const link_map& links() const noexcept { return links_; }
   const circuit_end& circuit_to(rank_id rank) const noexcept { return peers_[rank].circuit; }
   std::size_t cell_count() const noexcept { return hops_.cell_count(); }
-  bool relays_for_others() const noexcept { return !transit_.empty(); }
+
+  /// Whether a circuit passes through this rank, or one that did may be opened again.
+  bool relays_for_others() const noexcept {
+    return !transit_.empty() || std::ranges::any_of(transit_.closed(), [this](const auto& entry) {
+      const auto [opener, target] = entry.first;
+      return *now_ - entry.second < peer_timeout_ && is_member(opener) && is_member(target) &&
+             links_.state(opener, target) != link_state::up;
+    });
+  }
 
   /// Whether ranks that are known to live lead to `rank`.
   bool reaches(rank_id rank) const noexcept { return reachable_[rank]; }
@@ -126,6 +135,11 @@ class router : immovable {
   /// lives.
   bool has_exited(rank_id rank) const noexcept {
     return !reachable_[rank] && links_.was_seen_to_exit(rank);
+  }
+
+  /// Whether `rank` has neither closed the group nor been lost.
+  bool is_member(rank_id rank) const noexcept {
+    return recoverable_[rank] && !links_.has_left(rank) && !has_exited(rank);
   }
 
   void survey() {
@@ -279,6 +293,13 @@ class router : immovable {
     far.gone_since = is_gone ? std::min(far.gone_since, *now_) : never;
     if (!is_gone || !has_come(far, far.gone_since + departure_grace)) return;
     if (is_direct) return channel.close_all_but(cell_space, engine::side::peer);
+    if (!is_lost && links_.linked(self_, rank) && channel.status() == engine::state::open &&
+        needs_links_back()) {
+      // One end has closed the group, but the link still serves to relay when it returns.
+      if (has_closed) channel.close_all_but(cell_space, engine::side::peer);
+      far.next_review = std::min(far.next_review, *now_ + departure_grace);
+      return;
+    }
     if (has_closed || links_.has_left(self_)) return channel.end_as_closed("the group was closed");
     // The peer has closed the channel in order, and the engine is about to end it.
     if (channel.status() == engine::state::peer_closed) return;
@@ -291,6 +312,15 @@ class router : immovable {
     constexpr std::string_view cause = "the ranks that could relay to it have closed the group";
     if (!channel.is_acknowledged(channel.send_position())) return channel.give_up(cause);
     channel.end_as_closed(cause);
+  }
+
+  /// Whether this rank relays, or has a channel that waits for a path.
+  bool needs_links_back() const noexcept {
+    for (rank_id rank = 0; rank < links_.size() && !links_.has_left(self_); ++rank) {
+      if (is_in_use(rank) && !reachable_[rank] && is_member(rank) && live_channel(rank) != nullptr)
+        return true;
+    }
+    return relays_for_others();
   }
 
   /// Whether every link that leads out of this rank's part of the group was closed in order.
@@ -308,6 +338,7 @@ class router : immovable {
   router_host* host_;
   const time_point* now_;
   rank_id self_;
+  duration peer_timeout_{};
   link_map links_;
   hop_set hops_;
   transit_table transit_;

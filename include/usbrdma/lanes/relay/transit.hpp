@@ -14,9 +14,13 @@ namespace usbrdma::inline USBRDMA_ABI::detail::relay {
 /// of data on their way in each direction. That bounds a relay's memory.
 class transit_table : immovable {
  public:
-  explicit transit_table(hop_set& hops) : hops_(&hops) {}
+  transit_table(hop_set& hops, const time_point& now) : hops_(&hops), now_(&now) {}
 
   bool empty() const noexcept { return circuits_.empty(); }
+
+  /// When a circuit between each two ends was last closed, unless their channel is known to have
+  /// ended. A link anywhere on its path may have failed, so they may want another.
+  const std::map<circuit_ends, time_point>& closed() const noexcept { return closed_; }
 
   /// Forwards a cell of the kind `open`. False if a later circuit has replaced it already.
   bool open(const cell_header& header, rank_id from, rank_id to) {
@@ -46,7 +50,12 @@ class transit_table : immovable {
       expect(!has_payload || ++way.in_flight.at(near) <= window, "window of a circuit");
     }
     hops_->forward(way.neighbours.at(1 - near), header);
-    if (header.kind == cell_kind::close) circuits_.erase(found);
+    if (header.kind != cell_kind::close) return;
+    circuits_.erase(found);
+    closed_[ends_of(header.circuit)] = *now_;
+    if (header.credit != channel_ended) return;
+    closed_.erase(ends_of(header.circuit));
+    closed_.erase({header.circuit.target, header.circuit.opener});
   }
 
   /// Closes the circuits that use the link to `neighbour`.
@@ -55,6 +64,7 @@ class transit_table : immovable {
       const circuit& way = entry.second;
       if (way.neighbours[0] != neighbour && way.neighbours[1] != neighbour) return false;
       close(way);
+      closed_[entry.first] = *now_;
       return true;
     });
   }
@@ -73,7 +83,9 @@ class transit_table : immovable {
   }
 
   hop_set* hops_;
+  const time_point* now_;
   std::map<circuit_ends, circuit> circuits_;
+  std::map<circuit_ends, time_point> closed_;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail::relay
