@@ -264,6 +264,66 @@ TEST_CASE("a rank that has closed relays until the ends of a chain have finished
   bed.expect("done");
 }
 
+TEST_CASE("a rank that has closed relays again when a pulled cable returns") {
+  test::cabled_hosts bed;
+  if (!bed.make({"chain", "3"})) return;
+  const auto work = [](ur::group& world, const test::rank_process& self) -> ur::task<> {
+    const int far = 2 - world.rank();
+    if (far != 1) {
+      co_await world.peer(far).send_value(1);
+      co_await world.peer(far).recv_value<int>();
+    }
+    co_await world.barrier();
+    if (far == 1) co_return;
+    if (far == 2) {
+      const auto middle = co_await ur::attempt(world.peer(1).recv_value<int>());
+      test::demand(middle.code() == ur::errc::closed, "the middle rank has closed");
+      self.report("closed");
+      while (world.peer(1).lanes().at(0).state == ur::lane_state::up)
+        co_await ur::detail::sleep(10ms);
+      co_await ur::detail::sleep(400ms);
+      self.report("down");
+    }
+    co_await world.peer(far).send_value(2);
+    co_await world.peer(far).recv_value<int>();
+  };
+  bed.start_along(3, work, skip_measuring);
+  REQUIRE(bed.ranks[0]->next_report() == "closed");
+  bed.change({"pull", "0"});
+  REQUIRE(bed.ranks[0]->next_report() == "down");
+  bed.change({"plug", "0"});
+  bed.expect("done");
+}
+
+TEST_CASE("a split of part of a ring relays after a member has destroyed the joined group") {
+  test::cabled_hosts bed;
+  if (!bed.make({"ring", "4"})) return;
+  const auto work = [](ur::group& world, const test::rank_process&) -> ur::task<> {
+    const int rank = world.rank();
+    ur::group part = co_await world.split(rank / 3);
+    co_await world.barrier();
+    if (rank == 3) {
+      co_await world.peer(0).send_value(0);
+      const auto dropped = co_await ur::attempt(world.peer(0).wait_closed());
+      test::demand(dropped.code() == ur::errc::peer_lost, "rank 0 has dropped the channel");
+      co_await world.peer(2).recv_value<int>();
+      co_return;
+    }
+    ur::group& kept = rank == 0 ? world : part;
+    if (rank == 0) {
+      co_await world.peer(3).recv_value<int>();
+      world = std::move(part);
+    }
+    co_await ur::detail::sleep(500ms);
+    co_await pass_round(kept, 1, 1000);
+    co_await kept.peer(rank_after(kept, 1)).flush();
+    co_await kept.barrier();
+    if (rank == 2) co_await world.peer(3).send_value(0);
+  };
+  bed.start_along(4, work, skip_measuring);
+  bed.expect("done");
+}
+
 TEST_CASE("what a rank relays for others does not make its close wait for one that computes") {
   test::cabled_hosts bed;
   if (!bed.make({"chain", "3"})) return;

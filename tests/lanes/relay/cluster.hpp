@@ -45,6 +45,8 @@ class rank final : relay::router_host, immovable {
   }
 
   bool is_dead = false;
+  /// If not, its channels work but it neither sends nor receives cells.
+  bool runs_router = true;
   /// Runs in each pass, as the user's tasks do.
   std::vector<std::function<void()>> tasks;
 
@@ -86,7 +88,9 @@ class rank final : relay::router_host, immovable {
     engine protocol;
   };
 
-  engine* channel_to(rank_id far) noexcept override { return &channel(far); }
+  engine* channel_to(rank_id far) noexcept override {
+    return far != self_ ? &channel(far) : nullptr;
+  }
 
   void pass() {
     if (is_dead) return;
@@ -105,8 +109,11 @@ class rank final : relay::router_host, immovable {
       if (std::exchange(each.is_woken, false)) each.protocol.pump();
       due = std::min(due, each.protocol.next_tick());
     }
-    router_->pump();
-    due = std::max(std::min(due, router_->next_pump()), world_->now);
+    if (runs_router) {
+      router_->pump();
+      due = std::min(due, router_->next_pump());
+    }
+    due = std::max(due, world_->now);
     if (due == never || (timer_ > world_->now && timer_ <= due)) return;
     timer_ = due;
     world_->at(due, [this] { wake(); });
