@@ -52,9 +52,10 @@ ASYNC_TEST(
   std::vector<int> room(large.size());
   const std::array in{std::span(room).subspan(100), std::span(room).first(100)};
   const auto withdraw = [&]() -> ur::task<> {
-    // The small send ends first, while the large one is still only offered.
+    // The loop makes no pass between the offer and its withdrawal.
     ur::channel& first = worlds[1].peer(0);
-    co_await ur::when_any(first.send(large), first.send_value(0, ur::tag{1}));
+    const auto end_at_once = []() -> ur::task<> { co_return; };
+    co_await ur::when_any(first.send(large), end_at_once());
     co_await first.send_value(0, ur::tag{1});
     co_await first.flush();
     co_await worlds[2].peer(0).send_value(9);
