@@ -25,6 +25,7 @@
 #include <usbrdma/io/task_queue.hpp>
 #include <usbrdma/io/thread_pool.hpp>
 #include <usbrdma/io/timeout.hpp>
+#include <usbrdma/memory/any_span.hpp>
 #include <usbrdma/memory/half.hpp>
 #include <usbrdma/memory/region.hpp>
 #include <usbrdma/memory/remote.hpp>

@@ -60,6 +60,15 @@ test(
   priority: -1,
 )
 
+blocks_and_subgroups = executable(
+  'blocks_and_subgroups',
+  'blocks_test.cpp',
+  'exchange_test.cpp',
+  'subgroup_test.cpp',
+  dependencies: test_support,
+)
+test('blocks, subgroups and exchanges', blocks_and_subgroups, timeout: 60)
+
 relay_tests = executable('relays', 'relay_test.cpp', dependencies: [test_support, verbs_model])
 test('groups that relay', relay_tests, timeout: 120)
 

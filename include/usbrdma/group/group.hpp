@@ -2,8 +2,12 @@
 
 // `group`: the ranks of a job, their collectives, and the channels between them.
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <span>
+#include <vector>
 
 #include <usbrdma/channel/channel.hpp>
 #include <usbrdma/core/when.hpp>
@@ -26,12 +30,6 @@ struct split_context;
 USBRDMA_DECL context& context_of(const group& ranks) noexcept;
 USBRDMA_DECL communicator& communicator_of(const group& ranks) noexcept;
 
-template <class In, class Out>
-concept input_for = readable_buffer<In> && buffer_of<In, element_of<Out>>;
-
-template <class R>
-concept reducible_buffer = writable_buffer<R> && reducible<element_of<R>>;
-
 }  // namespace detail
 
 /// The ranks of a job, with a channel between every two. It comes from `join`.
@@ -39,6 +37,11 @@ concept reducible_buffer = writable_buffer<R> && reducible<element_of<R>>;
 /// All ranks call the same collectives in the same order. Those that one rank starts together run
 /// one after another. If ranks disagree on the collective, its operation, root, element type or
 /// count, it throws `errc::collective_mismatch` on each, changes no buffer, and does no other harm.
+///
+/// Buffers are contiguous ranges of one element type, or else all of them `any_span`. Where a
+/// buffer has a block for each rank, it may be a list of views in its place, such as a vector of
+/// spans. Those blocks may differ in length, and the list must live as long as they do. In
+/// `all_gather`, `reduce_scatter` and `all_to_all`, either all ranks give lists or none does.
 ///
 /// A rank that is lost (`errc::peer_lost`) or has left (`errc::closed`), a collective that passes
 /// its deadline (`errc::timed_out`) and one that is cancelled all fail the group: from then on
@@ -104,14 +107,17 @@ class group {
     return probe_any<T>(only(label));
   }
 
+  /// The ranks that the collective under way waits for, since they have yet to call it. It is for
+  /// reports, such as that of a caller's own time limit.
+  USBRDMA_DECL std::vector<int> awaited_ranks() const;
+
   /// Ends when every rank has called it.
   task<> barrier() { return perform({}); }
 
   /// Replaces `data` with the reduction over all ranks, element by element. All get the same bits.
-  template <detail::reducible_buffer R>
-  task<> all_reduce(R&& data, reduce operation) {
-    const std::span elements = detail::span_of(data);
-    return perform(detail::call::of(detail::collective::all_reduce, elements, elements, operation));
+  template <detail::reducible_output R>
+  task<> all_reduce(R&& data, usbrdma::reduce operation) {
+    return perform(call::of(kind::all_reduce, data, data, operation));
   }
 
   /// A collective that prepares an `all_reduce` of `data`, and then runs it once for each step by
@@ -121,46 +127,68 @@ class group {
   /// It ends only when it is cancelled, this group is closed or a run fails. It then sets
   /// `words.failure`, releases the device, and throws. The loop spins until 50 ms after the last
   /// request.
-  template <detail::reducible_buffer R>
-  task<> all_reduce_on_trigger(R&& data, reduce operation, trigger& words) {
-    const std::span elements = detail::span_of(data);
-    return on_trigger(
-        state(), split(0),
-        detail::call::of(detail::collective::all_reduce, elements, elements, operation), words);
+  template <detail::reducible_output R>
+  task<> all_reduce_on_trigger(R&& data, usbrdma::reduce operation, trigger& words) {
+    return on_trigger(state(), split(0), call::of(kind::all_reduce, data, data, operation), words);
+  }
+
+  /// Replaces the `data` of `root` with the reduction over all ranks. The others keep theirs.
+  template <detail::reducible_output R>
+  task<> reduce(R&& data, usbrdma::reduce operation, int root) {
+    return perform(call::of(kind::reduce_to_root, data, data, operation, root));
   }
 
   /// Reduces `in`, which has one block for each rank, and puts this rank's block in `out`. `out`
   /// may be that block of `in`.
-  template <class In, detail::reducible_buffer Out>
+  template <class In, detail::reducible_output Out>
     requires detail::input_for<In, Out>
-  task<> reduce_scatter(In&& in, Out&& out, reduce operation) {
-    return perform(detail::call::of(detail::collective::reduce_scatter, detail::span_of(in),
-                                    detail::span_of(out), operation));
+  task<> reduce_scatter(In&& in, Out&& out, usbrdma::reduce operation) {
+    return perform(call::of(kind::reduce_scatter, in, out, operation));
   }
 
   /// Fills `out` with the `in` of every rank, in order. `in` may be this rank's block of `out`.
-  template <class In, detail::writable_buffer Out>
+  template <detail::whole_operand In, detail::output Out>
     requires detail::input_for<In, Out>
   task<> all_gather(In&& in, Out&& out) {
-    return perform(detail::call::of(detail::collective::all_gather, detail::span_of(in),
-                                    detail::span_of(out)));
+    return perform(call::of(kind::all_gather, in, out));
   }
 
-  /// Copies the `data` of `root` into that of every other rank.
-  template <detail::writable_buffer R>
+  /// The same for the `out` of `root` alone. That of the others is ignored, and may be empty.
+  template <detail::whole_operand In, detail::output Out>
+    requires detail::input_for<In, Out>
+  task<> gather(In&& in, Out&& out, int root) {
+    call request(kind::gather, root);
+    if (rank() == root) request.set_output(out);
+    request.set_input(in);
+    return perform(request);
+  }
+
+  /// Fills each rank's `out` with its block of the `in` of `root`, whose `out` may be that block.
+  /// The `in` of the others is ignored, and may be empty.
+  template <class In, detail::whole_output Out>
+    requires detail::input_for<In, Out>
+  task<> scatter(In&& in, Out&& out, int root) {
+    call request(kind::scatter, root);
+    if (rank() == root) request.set_input(in);
+    request.set_output(out);
+    return perform(request);
+  }
+
+  /// Copies the `data` of `root` into that of every other rank. An `any_span` of the root may be
+  /// read-only.
+  template <detail::whole_output R>
   task<> broadcast(R&& data, int root) {
-    const std::span elements = detail::span_of(data);
-    detail::call request = detail::call::of(detail::collective::broadcast, elements, elements);
-    request.what.root = root;
+    call request = call::of(kind::broadcast, data, data, root);
+    if (rank() == root) request.writes_read_only = false;
     return perform(request);
   }
 
   /// Block J of the `in` of rank I becomes block I of the `out` of rank J. They must not overlap.
-  template <class In, detail::writable_buffer Out>
-    requires detail::input_for<In, Out>
+  /// Both are lists, or neither is.
+  template <class In, detail::output Out>
+    requires detail::input_for<In, Out> && (detail::list_operand<In> == detail::list_operand<Out>)
   task<> all_to_all(In&& in, Out&& out) {
-    return perform(detail::call::of(detail::collective::all_to_all, detail::span_of(in),
-                                    detail::span_of(out)));
+    return perform(call::of(kind::all_to_all, in, out));
   }
 
   /// A collective that gives each rank a group of those that chose the same `color`, in their
@@ -168,6 +196,15 @@ class group {
   ///
   /// Throws `errc::no_lane` on ranks whose new group is joined only through ranks outside it.
   task<group> split(int color) { return split(state(), split_context_, color); }
+
+  /// A group of the ranks `members`, numbered in that order. Only they call it, all with the same
+  /// list, and the first of them does not wait for the others. The new group shares this one's
+  /// lanes, and fails by itself. Members that no link joins are relayed by ranks outside it.
+  ///
+  /// `timeout` is for this call and for the new group's collectives, and defaults to this group's.
+  USBRDMA_DECL task<group> subgroup(
+      std::span<const int> members,
+      std::optional<std::chrono::milliseconds> timeout = std::nullopt);
 
   /// Cancels the pending collectives, and delivers what has been sent. It does not wait for the
   /// other ranks to close, nor fail if they are gone. But if this rank relays the channel between
@@ -188,6 +225,8 @@ class group {
   friend context& detail::context_of(const group& ranks) noexcept;
   friend detail::communicator& detail::communicator_of(const group& ranks) noexcept;
 
+  using call = detail::call;
+  using kind = detail::collective;
   using shared_state = std::shared_ptr<detail::collectives>;
 
   /// `number` is zero for a joined group.
@@ -209,6 +248,9 @@ class group {
   USBRDMA_DECL task<> perform(const detail::call& request);
   USBRDMA_DECL static task<group> split(shared_state parent,
                                         std::shared_ptr<detail::split_context> shared, int color);
+  USBRDMA_DECL static task<group> subgroup(shared_state parent,
+                                           std::shared_ptr<detail::split_context> shared,
+                                           detail::per_rank<int> members, detail::duration timeout);
   USBRDMA_DECL static task<> on_trigger(shared_state parent, task<group> make_own,
                                         detail::call request, trigger& words);
   USBRDMA_DECL static task<> close(shared_state state,

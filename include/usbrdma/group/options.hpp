@@ -5,6 +5,7 @@
 #include <chrono>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <usbrdma/channel/options.hpp>
 #include <usbrdma/core/detail/compilation.hpp>
@@ -30,11 +31,20 @@ struct join_options {
   /// The length of a burst that measures a link. With zero, all links count as equally fast.
   std::chrono::milliseconds probe_time{10};
   channel_options channel;
+
+  /// The caller's own all-gather, such as MPI's or one through a key-value store. If it is set,
+  /// ranks meet by it, and `job` has no use. `coordinator` is then optional, and is any address
+  /// that all ranks reach: it shows which of their own addresses are routed. Nothing is sent to it,
+  /// unless it is on rank 0's machine.
+  ///
+  /// Every rank's is called up to four times. It takes this rank's message, and yields those of all
+  /// ranks in order. It must not block the loop, on which other ranks are connecting.
+  std::function<task<std::vector<std::string>>(std::string)> exchange;
 };
 
 /// Whether `join` would listen on loopback alone, as it does when the coordinator is `localhost` or
-/// a loopback address. Otherwise it listens on every interface. Throws what `join` would for a
-/// malformed option or variable.
+/// a loopback address. Otherwise it listens on every interface, though with an `exchange` only if
+/// some rank is on another machine. Throws what `join` would for a malformed option or variable.
 USBRDMA_DECL bool is_local(const join_options& options);
 
 }  // namespace usbrdma::inline USBRDMA_ABI

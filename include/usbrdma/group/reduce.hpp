@@ -18,8 +18,9 @@ namespace usbrdma::inline USBRDMA_ABI {
 ///
 /// Integers wrap, and their average rounds towards zero. A NaN in any operand gives a NaN, in `min`
 /// and `max` too, where -0 is less than +0. The average is the sum, in the element type, divided
-/// by the number of ranks.
-enum class reduce : std::uint8_t { sum, average, product, min, max };
+/// by the number of ranks. The bitwise operations are for integers and `data_type::boolean`, whose
+/// sum is a logical or, and which has no average.
+enum class reduce : std::uint8_t { sum, average, product, min, max, bit_and, bit_or, bit_xor };
 
 namespace detail {
 
@@ -40,8 +41,20 @@ void combine(reduce operation, std::span<T> out, std::type_identity_t<std::span<
     case reduce::product: return kernels::run(set, kernels::multiply{}, out, a.data(), b.data());
     case reduce::min: return kernels::run(set, kernels::least{}, out, a.data(), b.data());
     case reduce::max: return kernels::run(set, kernels::greatest{}, out, a.data(), b.data());
+    case reduce::bit_and:
+      if constexpr (std::integral<T>)
+        return kernels::run_on_bytes(set, kernels::bit_and{}, out, a, b);
+      break;
+    case reduce::bit_or:
+      if constexpr (std::integral<T>)
+        return kernels::run_on_bytes(set, kernels::bit_or{}, out, a, b);
+      break;
+    case reduce::bit_xor:
+      if constexpr (std::integral<T>)
+        return kernels::run_on_bytes(set, kernels::bit_xor{}, out, a, b);
+      break;
   }
-  panic("not a value of usbrdma::reduce");
+  panic("not an operation of this element type");
 }
 
 /// Turns sums over `count` ranks into averages.

@@ -120,7 +120,9 @@ class topology {
   using per_rank = detail::per_rank<T>;
 
   topology(per_rank<detail::rank_location> locations, per_rank<per_rank<link_info>> links)
-      : locations_(std::move(locations)), links_(std::move(links)) {
+      : locations_(std::move(locations)),
+        links_(std::move(links)),
+        bridged_(size(), per_rank<char>(size())) {
     avoid_slow_links();
   }
 
@@ -153,7 +155,9 @@ class topology {
     return local ? std::numeric_limits<double>::infinity() : links_[from][to].rate;
   }
 
-  bool usable(int from, int to) const { return linked(from, to) && !links_[from][to].avoided; }
+  bool usable(int from, int to) const {
+    return (linked(from, to) && !links_[from][to].avoided) || bridged_[from][to] != 0;
+  }
 
   /// Each rank's parent in a tree of shortest paths to `root`. Among equally good parents a rank
   /// takes the first that it finds, counting from its own number in the direction `turn`: 1 or -1.
@@ -180,6 +184,7 @@ class topology {
 
   per_rank<detail::rank_location> locations_;
   per_rank<per_rank<link_info>> links_;
+  per_rank<per_rank<char>> bridged_;  // See `topology_access::bridge`.
 };
 
 /// The operations on a topology that only the library uses.
@@ -198,7 +203,29 @@ class detail::topology_access {
       links.emplace_back();
       for (const int to : members) links.back().push_back(map.link(from, to));
     }
-    return {std::move(locations), std::move(links)};
+    topology made(std::move(locations), std::move(links));
+    for (int from = 0; from < made.size(); ++from) {
+      for (int to = 0; to < made.size(); ++to)
+        made.bridged_[from][to] = map.bridged_[members[from]][members[to]];
+    }
+    return made;
+  }
+
+  /// Lets routes take the relayed channel between any two ranks that the links of `map` do not
+  /// join.
+  static void bridge(topology& map) {
+    per_rank<per_rank<char>> bridged = map.bridged_;
+    for (int root = 0; root < map.size(); ++root) {
+      const per_rank<int> ways = map.parents(root, 1);
+      for (int rank = 0; rank < map.size(); ++rank) {
+        if (rank != root && ways[rank] == no_rank) bridged[root][rank] = 1;
+      }
+    }
+    map.bridged_ = std::move(bridged);
+  }
+
+  static bool is_bridged(const topology& map, int one, int other) {
+    return map.bridged_[one][other] != 0;
   }
 
   /// `map` without the links for which `is_lost(from, to)` holds.
@@ -210,7 +237,9 @@ class detail::topology_access {
         if (is_lost(from, to)) links[from][to] = {};
       }
     }
-    return {map.locations_, std::move(links)};
+    topology made(map.locations_, std::move(links));
+    made.bridged_ = map.bridged_;
+    return made;
   }
 
   static bool is_connected(const topology& map) {

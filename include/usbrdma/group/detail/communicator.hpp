@@ -58,7 +58,8 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
     for (int other = 0; other < size(); ++other) {
       if (!channels_[other]) continue;
       peers_[other] = unowned_in_space(*channels_[other], space);
-      if (map_.linked(rank, other)) links_[other] = in_space(*channels_[other], space + 1);
+      if (map_.linked(rank, other) || topology_access::is_bridged(map_, rank, other))
+        links_[other] = in_space(*channels_[other], space + 1);
     }
   }
 
@@ -350,7 +351,7 @@ class communicator : public std::enable_shared_from_this<communicator>, immovabl
   std::uint32_t space_;
   shared_channels channels_;
   channel_table peers_;
-  channel_table links_;  // For the group's own messages, which go only to linked ranks.
+  channel_table links_;  // For the group's own messages, which go only where routes may.
   std::shared_ptr<cancel_source> background_;
   cancel_source* running_ = nullptr;
   cancel_source* guarded_ = nullptr;

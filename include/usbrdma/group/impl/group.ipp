@@ -8,6 +8,7 @@
 #include <usbrdma/group/detail/close.hpp>
 #include <usbrdma/group/detail/collectives/collectives.hpp>
 #include <usbrdma/group/detail/collectives/triggered.hpp>
+#include <usbrdma/group/detail/subgroup.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
 namespace detail {
@@ -18,7 +19,7 @@ struct split_context {
   std::uint32_t propose_number() {
     constexpr std::uint32_t most = (std::uint32_t{1} << 31) / max_ranks - 1;
     if (splits == most) {
-      throw error(errc::limit_exceeded, concat("split: at most ", most, " calls"));
+      throw error(errc::limit_exceeded, concat("split and subgroup: at most ", most, " calls"));
     }
     return (++splits * max_ranks) + static_cast<std::uint32_t>(rank);
   }
@@ -75,6 +76,11 @@ channel& group::peer(int other) const {
   return *found;
 }
 
+std::vector<int> group::awaited_ranks() const {
+  const detail::loop_guard guard(split_context_->lock);
+  return state()->awaited_ranks();
+}
+
 task<message_info> group::match_any(detail::request_params params, const detail::user_list& buffers,
                                     tag_mask labels) {
   params.key = {labels.label.value, comm().user_space()};
@@ -115,6 +121,36 @@ task<group> group::split(shared_state parent, std::shared_ptr<detail::split_cont
               std::move(channels), parent->timeout());
   old.track_split(child.comm().shared_from_this(), std::move(chosen));
   co_return child;
+}
+
+task<group> group::subgroup(std::span<const int> members,
+                            std::optional<std::chrono::milliseconds> timeout) {
+  detail::per_rank<int> list;
+  list.assign(members.begin(), members.end());
+  return subgroup(state(), split_context_, std::move(list),
+                  timeout ? detail::saturate(*timeout) : state()->timeout());
+}
+
+task<group> group::subgroup(shared_state parent, std::shared_ptr<detail::split_context> shared,
+                            detail::per_rank<int> members, detail::duration timeout) {
+  const detail::communicator& old = parent->group();
+  if (old.left()) old.require_working();
+  if (timeout <= detail::duration::zero())
+    throw error(errc::invalid_argument, "subgroup: the timeout must be positive");
+  const int rank = detail::check_members(old, members);
+  const std::uint32_t number = co_await detail::agree_on_number(old, shared->relays.get(), members,
+                                                                shared->propose_number(), timeout);
+  if (old.left()) throw detail::cancellation("subgroup");
+
+  usbrdma::topology map = detail::topology_access::part(old.map(), members);
+  detail::topology_access::bridge(map);
+  detail::shared_channels channels;
+  for (int other = 0; other < members.ranks(); ++other) {
+    channels.push_back(old.channels()[members[other]]);
+    if (detail::topology_access::is_bridged(map, rank, other))
+      shared->relays->connect(*channels.back());
+  }
+  co_return group(std::move(shared), number, rank, std::move(map), std::move(channels), timeout);
 }
 
 // The runs have a group of their own. Ranks see their words change at different times, so beside

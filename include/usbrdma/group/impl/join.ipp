@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include <usbrdma/group/detail/bootstrap/user_rendezvous.hpp>
 #include <usbrdma/group/detail/bootstrap/wireup.hpp>
 #include <usbrdma/group/detail/relay_service.hpp>
 
@@ -36,8 +37,14 @@ inline task<group> run_join(context& ctx, join_options options) {
   if (self.channel.id.empty()) self.channel.id = rank_title(self.rank, where.name);
 
   wireup steps(ctx, self, where);
-  bootstrap tree(ctx, self, where.name, steps.own().join_id, wireup::rounds);
-  co_await tree.run(steps.run(tree));
+  if (options.exchange) {
+    user_rendezvous given(self, options, where.name);
+    co_await given.run(given.find_locality(self, where.machine));
+    co_await given.run(steps.run(given));
+  } else {
+    bootstrap tree(ctx, self, where.name, steps.own().join_id, wireup::rounds);
+    co_await tree.run(steps.run(tree));
+  }
   co_return make_group(ctx, self, steps.take_map(), steps.take_channels(), steps.ids());
 }
 

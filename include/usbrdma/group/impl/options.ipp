@@ -31,7 +31,8 @@ inline bool is_loopback(std::string_view address) {
 }
 
 join_settings::join_settings(const join_options& options)
-    : launch(read_launch({options.rank, options.size, options.coordinator, options.job})),
+    : launch(read_launch(
+          {options.rank, options.size, options.coordinator, options.job, !options.exchange})),
       timeout(time_setting(options.timeout, "timeout", "USBRDMA_JOIN_TIMEOUT_MS",
                            std::chrono::minutes(2))),
       collective_timeout(time_setting(options.collective_timeout, "collective_timeout",
@@ -46,6 +47,10 @@ join_settings::join_settings(const join_options& options)
     throw error(errc::limit_exceeded, concat("a job's name has at most ", longest_job, " bytes"));
   }
   if (size == 1) return;
+  if (options.exchange) {
+    local = false;  // Until its first round has shown where the ranks are.
+    return;
+  }
   const std::vector<std::string_view> addresses = split(coordinator, ',');
   local = std::all_of(addresses.begin(), addresses.end(), is_loopback);
   ports = derived_ports;

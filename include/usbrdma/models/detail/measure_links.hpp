@@ -17,7 +17,8 @@ inline rate_table rates_of(const topology& links) {
   rate_table rates(links.size(), std::vector<double>(links.size(), -1));
   for (int from = 0; from < links.size(); ++from) {
     for (int to = 0; to < links.size(); ++to) {
-      if (from != to && links.linked(from, to)) rates[from][to] = links.link(from, to).rate;
+      if (links.linked(from, to) || topology_access::is_bridged(links, from, to))
+        rates[from][to] = links.link(from, to).rate;
     }
   }
   return rates;

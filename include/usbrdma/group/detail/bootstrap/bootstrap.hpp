@@ -15,6 +15,7 @@
 
 #include <usbrdma/group/detail/bootstrap/connection.hpp>
 #include <usbrdma/group/detail/bootstrap/coordinator_search.hpp>
+#include <usbrdma/group/detail/bootstrap/rendezvous.hpp>
 #include <usbrdma/group/detail/bootstrap/root.hpp>
 #include <usbrdma/group/detail/launch/join_settings.hpp>
 #include <usbrdma/group/options.hpp>
@@ -22,7 +23,7 @@
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
-class bootstrap : immovable {
+class bootstrap final : public rendezvous {
  public:
   /// The bootstrap ends after `rounds` calls of `all_gather`.
   bootstrap(context& owner, const join_settings& self, std::string name, std::uint64_t join_id,
@@ -55,8 +56,7 @@ class bootstrap : immovable {
     if (stage_ != stage::over) throw cancellation("join");
   }
 
-  /// Runs one round: contributes `own`, and yields the contributions of all ranks.
-  task<per_rank<std::string>> all_gather(std::string own) {
+  task<per_rank<std::string>> all_gather(std::string own) override {
     const int round = round_;
     if (round == 0) {
       co_await join_tree(std::move(own));
@@ -70,13 +70,15 @@ class bootstrap : immovable {
   /// How many rounds have ended.
   int round() const noexcept { return round_; }
 
-  /// The `rank_title` of the rank that answered at the coordinator's address.
-  const std::string& parent_id() const noexcept { return parent_name_; }
+  bool is_at_coordinator(int rank, const rank_info& info) const override {
+    return rank_title(rank, info.where.name) == parent_name_;
+  }
 
-  /// Where the coordinator is. It is known once `resolve_coordinator` has ended.
-  const std::vector<socket_address>& coordinator() const noexcept { return search_.addresses(); }
+  const std::vector<socket_address>& coordinator() const noexcept override {
+    return search_.addresses();
+  }
 
-  task<> resolve_coordinator() { return search_.resolve_names(*tasks_); }
+  task<> resolve_coordinator() override { return search_.resolve_names(*tasks_); }
 
  private:
   enum class stage : std::uint8_t { open, awaiting_abort, over };

@@ -15,6 +15,12 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 /// The version of all that ranks exchange after their `rank_info`: collectives, notices and `sync`.
 inline constexpr std::uint32_t group_version = 2;
 
+inline error group_version_mismatch(std::string_view who, std::uint32_t version) {
+  return {errc::version_mismatch,
+          concat(who, " forms groups by version ", version, ", and this rank by version ",
+                 group_version, ": run the same release of usbrdma on both")};
+}
+
 inline constexpr std::size_t max_subnets = 256;
 inline constexpr std::size_t longest_problem = 2048;
 
@@ -35,10 +41,7 @@ struct rank_info {
     for (subnet& each : found.subnets) each = fields.get<subnet>("address");
     const std::uint32_t version = fields.at_end() ? 1 : fields.get<std::uint32_t>("version");
     if (version == group_version) return found;
-    throw error(errc::version_mismatch,
-                concat(found.where.name, " forms groups by version ", version,
-                       ", and this rank by version ", group_version,
-                       ": run the same release of usbrdma on both"));
+    throw group_version_mismatch(found.where.name, version);
   }
 
   std::string encode() const {

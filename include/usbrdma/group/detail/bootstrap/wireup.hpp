@@ -28,13 +28,13 @@ class wireup : immovable {
       : owner_(&owner), self_(&self), channels_(self.size), problems_(self.size) {
     own_.where = std::move(where);
     own_.id = self.channel.id;
-    own_.local = self.local;
     own_.join_id = random_value<std::uint64_t>();
   }
 
   const rank_info& own() const noexcept { return own_; }
 
-  task<> run(bootstrap& tree) {
+  task<> run(rendezvous& tree) {
+    own_.local = self_->local;
     const std::string address = self_->local ? "127.0.0.1:0" : wildcard_address(0);
     listener listening =
         listen_avoiding(*owner_, std::span(&address, 1), self_->channel, self_->port_numbers());
@@ -108,7 +108,7 @@ class wireup : immovable {
     return infos_[from].local != infos_[to].local ? infos_[from].local : from > to;
   }
 
-  std::vector<socket_address> candidates(int rank, const bootstrap& tree) const {
+  std::vector<socket_address> candidates(int rank, const rendezvous& tree) const {
     const rank_info& peer = infos_[rank];
     if (shares_machine(rank)) return look_up({"127.0.0.1", peer.port}, true);
     if (peer.local) return {};
@@ -117,7 +117,7 @@ class wireup : immovable {
     // Where routers join the machines, the addresses that the bootstrap uses are the best guess. A
     // route whose source address differs from that of our route to the coordinator is only a
     // default route, and does not reach the peer.
-    const bool parent = title(rank) == tree.parent_id();
+    const bool parent = tree.is_at_coordinator(rank, peer);
     std::vector<socket_address> guesses{{peer.routed, 0}};
     if (parent) guesses = tree.coordinator();
     for (const socket_address& guess : guesses) {
@@ -131,7 +131,7 @@ class wireup : immovable {
     return found;
   }
 
-  task<> dial(int rank, const bootstrap& tree) {
+  task<> dial(int rank, const rendezvous& tree) {
     const std::vector<socket_address> addresses = candidates(rank, tree);
     std::string& problem = problems_[self_->rank][rank];
     if (addresses.empty()) {
@@ -155,7 +155,7 @@ class wireup : immovable {
 
   // Dials one rank at a time. Local handshakes are limited by the processors, so hundreds at once
   // would all time out.
-  task<> dial_within_machine(const bootstrap& tree) {
+  task<> dial_within_machine(const rendezvous& tree) {
     for (int step = 1; step < self_->size; ++step) {
       const int rank = (self_->rank + self_->size - step) % self_->size;
       if (dials(self_->rank, rank) && shares_machine(rank)) co_await dial(rank, tree);
@@ -186,7 +186,7 @@ class wireup : immovable {
     }
   }
 
-  task<> connect_all(bootstrap& tree, nursery& tasks) {
+  task<> connect_all(rendezvous& tree, nursery& tasks) {
     const int self = self_->rank;
     for (per_rank<std::string>& row : problems_) row = per_rank<std::string>(self_->size);
     std::vector<task<>> calls;

@@ -3,87 +3,15 @@
 // One rank's call of a collective, with its element type erased.
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <cstring>
 #include <span>
-#include <string>
 
-#include <usbrdma/core/detail/functional.hpp>
-#include <usbrdma/group/reduce.hpp>
-#include <usbrdma/memory/element.hpp>
+#include <usbrdma/group/detail/collectives/arithmetic.hpp>
+#include <usbrdma/group/detail/collectives/operand.hpp>
+#include <usbrdma/group/detail/collectives/signature.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
-
-enum class collective : std::uint8_t {
-  barrier,
-  all_reduce,
-  reduce_scatter,
-  all_gather,
-  broadcast,
-  all_to_all,
-  split,
-};
-
-/// What all ranks must agree on. It is sent as it is.
-struct signature {
-  bool operator==(const signature&) const = default;
-
-  collective kind = collective::barrier;
-  reduce operation = reduce::sum;
-  std::uint16_t refused = 0;  ///< Not zero if the arguments are wrong in themselves.
-  std::int32_t root = 0;
-  std::uint64_t type = 0;
-  std::uint64_t count = 0;  ///< Of the input.
-};
-
-static_assert(std::has_unique_object_representations_v<signature>);
-
-inline std::string_view name_of(collective kind) {
-  constexpr std::array names{"barrier",   "all_reduce", "reduce_scatter", "all_gather",
-                             "broadcast", "all_to_all", "split"};
-  const auto index = static_cast<std::size_t>(kind);
-  return index < names.size() ? names.at(index) : "an unknown collective";
-}
-
-inline std::string_view name_of(reduce operation) {
-  constexpr std::array names{"sum", "average", "product", "min", "max"};
-  const auto index = static_cast<std::size_t>(operation);
-  return index < names.size() ? names.at(index) : "unknown";
-}
-
-/// "all_reduce (sum) of 1024 float32".
-inline std::string describe(const signature& call) {
-  using enum collective;
-  std::string text(name_of(call.kind));
-  if (call.refused != 0) return text + " with invalid arguments";
-  if (call.kind == barrier || call.kind == split) return text;
-  if (call.kind == all_reduce || call.kind == reduce_scatter) {
-    text += concat(" (", name_of(call.operation), ")");
-  }
-  text += concat(" of ", call.count, " ", type_code(call.type).name());
-  return call.kind == broadcast ? concat(text, " from rank ", call.root) : text;
-}
-
-/// The kernels of one element type.
-struct arithmetic {
-  void (*combine)(reduce, bytes out, const_bytes one, const_bytes other) noexcept;
-  void (*divide)(bytes, int count) noexcept;
-};
-
-template <class T, class Byte>
-std::span<T> as_elements(std::span<Byte> memory) noexcept {
-  return {reinterpret_cast<T*>(memory.data()), memory.size() / sizeof(T)};
-}
-
-template <reducible T>
-inline constexpr arithmetic arithmetic_of{
-    [](reduce operation, bytes out, const_bytes one, const_bytes other) noexcept {
-      combine(operation, as_elements<T>(out), as_elements<const T>(one),
-              as_elements<const T>(other));
-    },
-    [](bytes data, int count) noexcept { divide(as_elements<T>(data), count); },
-};
 
 /// The `index`th of `count` equal blocks.
 template <class Byte>
@@ -92,13 +20,20 @@ std::span<Byte> block_of(std::span<Byte> memory, int index, int count) noexcept 
   return memory.subspan(static_cast<std::size_t>(index) * size, size);
 }
 
-/// The `index`th of `count` nearly equal shares.
+/// Where the `index`th of `count` nearly equal shares of `size` bytes starts.
+inline std::size_t share_start(std::size_t size, std::size_t index, std::size_t count) noexcept {
+  constexpr std::size_t grain = 128;  // A multiple of every element that can be reduced.
+  return std::min(index * ((size + (count * grain) - 1) / (count * grain) * grain), size);
+}
+
+inline std::size_t share_size(std::size_t size, std::size_t index, std::size_t count) noexcept {
+  return share_start(size, index + 1, count) - share_start(size, index, count);
+}
+
 template <class Byte>
 std::span<Byte> share_of(std::span<Byte> memory, std::size_t index, std::size_t count) noexcept {
-  constexpr std::size_t grain = 128;  // A multiple of every element that can be reduced.
-  const std::size_t size = (memory.size() + (count * grain) - 1) / (count * grain) * grain;
-  const std::size_t start = std::min(index * size, memory.size());
-  return memory.subspan(start, std::min(size, memory.size() - start));
+  return memory.subspan(share_start(memory.size(), index, count),
+                        share_size(memory.size(), index, count));
 }
 
 inline void copy_whole(bytes to, const_bytes from) noexcept {
@@ -107,21 +42,54 @@ inline void copy_whole(bytes to, const_bytes from) noexcept {
 }
 
 struct call {
-  template <class T>
-  static call of(collective kind, std::type_identity_t<std::span<const T>> in,
-                 std::span<T> out) noexcept {
-    return {{.kind = kind, .type = code_of<T>.bits(), .count = in.size()},
-            std::as_bytes(in),
-            std::as_writable_bytes(out)};
+  call() = default;
+
+  explicit call(collective kind, int root = 0) noexcept
+      : what{.kind = kind, .root = root},
+        pattern(kind == collective::split ? collective::all_gather : kind) {
+    what.uneven = kind == collective::gather || kind == collective::scatter ? 1 : 0;
   }
 
-  template <reducible T>
-  static call of(collective kind, std::type_identity_t<std::span<const T>> in, std::span<T> out,
-                 reduce operation) noexcept {
-    call made = of(kind, in, out);
-    made.what.operation = operation;
-    made.kernels = &arithmetic_of<T>;
+  template <class In, class Out>
+  static call of(collective kind, In&& in, Out&& out, int root = 0) {
+    call made(kind, root);
+    made.set_input(in);
+    made.set_output(out);
     return made;
+  }
+
+  template <class In, class Out>
+  static call of(collective kind, In&& in, Out&& out, reduce operation, int root = 0) {
+    call made = of(kind, in, out, root);
+    made.what.operation = operation;
+    made.kernels = arithmetic_for<std::remove_cvref_t<Out>>(out);
+    return made;
+  }
+
+  template <class R>
+  void set_input(R& given) {
+    const erased_buffer whole = take(given, in_list, false);
+    in = whole.memory;
+    if (what.uneven == 0) what.count = whole.count;
+  }
+
+  template <class R>
+  void set_output(R& given) {
+    out = take(given, out_list, true).memory;
+  }
+
+  /// What this rank contributes to the result of `rank`.
+  const_bytes block_to(int rank, int ranks) const {
+    if (in_list) return in_list[rank].memory;
+    if (pattern == collective::gather) return rank == what.root ? in : const_bytes();
+    return pattern == collective::all_gather ? in : block_of(in, rank, ranks);
+  }
+
+  /// Where the contribution of `rank` goes.
+  bytes block_from(int rank, int ranks) const {
+    if (out_list) return out_list[rank].memory;
+    if (pattern == collective::scatter) return rank == what.root ? out : bytes();
+    return pattern == collective::reduce_scatter ? out : block_of(out, rank, ranks);
   }
 
   void combine(bytes result, const_bytes one, const_bytes other) const noexcept {
@@ -133,45 +101,41 @@ struct call {
     if (what.operation == reduce::average) kernels->divide(result, ranks);
   }
 
-  /// What is wrong with the arguments, or null.
-  const char* argument_error(int rank, int ranks) const noexcept {
-    const auto count = static_cast<std::size_t>(ranks);
-    if (what.operation > reduce::max) return "the operation is not a value of usbrdma::reduce";
-    if (what.root < 0 || what.root >= ranks) return "the root is not a rank of the group";
-    if (what.kind == collective::reduce_scatter) {
-      if (in.size() != out.size() * count) return "`in` must hold one `out` for each rank";
-      if (overlaps() && out.data() != block_of(in, rank, ranks).data()) {
-        return "`out` may overlap `in` only by being this rank's block of it";
-      }
-    } else if (what.kind == collective::all_gather) {
-      if (out.size() != in.size() * count) return "`out` must hold one `in` for each rank";
-      if (overlaps() && in.data() != block_of(out, rank, ranks).data()) {
-        return "`in` may overlap `out` only by being this rank's block of it";
-      }
-    } else if (what.kind == collective::all_to_all) {
-      if (in.size() != out.size()) return "`in` and `out` must have the same length";
-      if (what.count % count != 0) return "the length must be a multiple of the number of ranks";
-      if (overlaps()) return "`in` and `out` must not overlap";
-    }
-    return nullptr;
-  }
-
-  /// The values that `argument_error` checks, as text for the error message.
-  std::string arguments(int ranks) const {
-    const std::string group = concat("the group's size is ", ranks);
-    if (what.kind == collective::broadcast) return concat("the root is ", what.root, "; ", group);
-    return concat("`in` has ", in.size(), " bytes and `out` ", out.size(), "; ", group);
-  }
-
-  bool overlaps() const noexcept {
-    constexpr std::less<const std::byte*> before;
-    return before(in.data(), out.data() + out.size()) && before(out.data(), in.data() + in.size());
-  }
-
   signature what;
+  collective pattern = collective::barrier;  ///< How the data moves, which is usually `what.kind`.
+  bool has_type = false;                     ///< Whether `what.type` is that of an actual element.
+  bool mixes_types = false;
+  bool writes_read_only = false;
   const_bytes in;
   bytes out;
+  erased_list in_list;
+  erased_list out_list;
   const arithmetic* kernels = nullptr;
+
+ private:
+  /// Yields the buffer, or an empty one if `given` is a list.
+  template <class R>
+  erased_buffer take(R& given, erased_list& list, bool writes) {
+    if constexpr (list_operand<R&>) {
+      list = erased_list(span_of(given));
+      what.uneven = 1;
+      what.count = 0;
+      for (const auto& block : given) note(erased_buffer::of(block), writes);
+      return {};
+    } else {
+      const erased_buffer whole = erased_buffer::of(given);
+      note(whole, writes);
+      return whole;
+    }
+  }
+
+  void note(const erased_buffer& buffer, bool writes) noexcept {
+    if (!has_type) what.type = buffer.type.bits();
+    if (buffer.count == 0) return;
+    has_type = true;
+    mixes_types |= what.type != buffer.type.bits();
+    writes_read_only |= writes && !buffer.is_writable;
+  }
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

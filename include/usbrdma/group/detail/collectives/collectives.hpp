@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 
+#include <usbrdma/group/detail/collectives/arguments.hpp>
 #include <usbrdma/group/detail/collectives/pipeline.hpp>
 #include <usbrdma/group/detail/collectives/shm_all_reduce.hpp>
 #include <usbrdma/group/detail/collectives/signature_exchange.hpp>
@@ -27,10 +28,16 @@ class collectives : immovable {
         shared_(*group_, exchange_memory(), shm_all_reduce::memory_for(group_->size())),
         signatures_(*group_, plan_, memory_.slice(0, exchange_memory()), shared_),
         pipeline_(*group_, plan_.trees(), std::span(memory_).subspan(exchange_memory())),
-        shm_(*group_, shared_) {}
+        shm_(*group_, shared_),
+        blocks_(group_->rank(), group_->size()) {}
 
   communicator& group() const noexcept { return *group_; }
   duration timeout() const noexcept { return timeout_; }
+
+  std::vector<int> awaited_ranks() const {
+    if (under_way_ == nullptr || under_way_->exchanged) return {};
+    return signatures_.missing_ranks();
+  }
 
   /// It holds `self`, since an exception may unwind through the group while it runs.
   static task<> perform(std::shared_ptr<collectives> self, call request) {
@@ -39,7 +46,8 @@ class collectives : immovable {
     if (group.left()) group.require_working();
 
     // A call with wrong arguments still sends its signature, or the other ranks would wait for it.
-    const char* argument_error = request.argument_error(group.rank(), group.size());
+    const argument_check arguments(request, group.rank(), group.size());
+    const char* argument_error = arguments.fault();
     request.what.refused = argument_error != nullptr ? 1 : 0;
 
     progress reached;
@@ -60,7 +68,7 @@ class collectives : immovable {
     }
     if (argument_error != nullptr) {
       throw error(errc::invalid_argument, concat(name_of(request.what.kind), ": ", argument_error,
-                                                 " (", request.arguments(group.size()), ")"));
+                                                 " (", arguments.values(), ")"));
     }
     if (reached.disagreement) throw error(*reached.disagreement);
   }
@@ -78,11 +86,13 @@ class collectives : immovable {
     turn(collectives& owner, environment& env, progress& reached)
         : owner_(&owner), reached_(&reached), alarm_(env, owner.timeout_) {
       env.stop = &alarm_.stop();
+      owner.under_way_ = &reached;
       owner.group_->begin_collective(*env.stop);
     }
 
     ~turn() {
       reached_->timed_out = alarm_.expired();
+      owner_->under_way_ = nullptr;
       owner_->group_->end_collective();
     }
 
@@ -104,7 +114,9 @@ class collectives : immovable {
 
     if (group_->size() > 1) {
       const turn held(*this, *env, reached);
-      co_await exchange(request);
+      const bool has_table = request.what.uneven != 0 && request.what.refused == 0;
+      const call& first = has_table ? blocks_.announce(request) : request;
+      co_await exchange(first);
       reached.exchanged = true;
       const auto links_down_at = [this](int rank) { return signatures_.links_down_at(rank); };
       if (plan_.update(links_down_at)) fit_pipeline();
@@ -112,15 +124,19 @@ class collectives : immovable {
         co_await shared_.open();
         co_await exchange(request);
       }
-      if (!signatures_.agreed(request)) {
+      if (!signatures_.agreed(first)) {
         reached.disagreement = signatures_.disagreement();
-      } else if (signatures_.is_inline(request)) {
-        signatures_.compute_result(request);
+      } else if (signatures_.is_inline(first)) {
+        signatures_.compute_result(first);
       } else if (request.what.refused == 0) {
-        co_await move_data(request);
+        co_await move_data(first);
+      }
+      if (has_table && !reached.disagreement) {
+        reached.disagreement = blocks_.disagreement();
+        if (!reached.disagreement) co_await pipeline_.run(request, &blocks_);
       }
     } else if (request.what.refused == 0) {
-      copy_whole(request.out, request.in);
+      copy_whole(request.block_from(0, 1), request.block_to(0, 1));
     }
     group_->count_completed();
   }
@@ -188,8 +204,10 @@ class collectives : immovable {
   signature_exchange signatures_;
   pipeline pipeline_;
   shm_all_reduce shm_;
+  block_table blocks_;
 
   std::uint64_t started_ = 0;
+  const progress* under_way_ = nullptr;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail

@@ -97,6 +97,27 @@ struct greatest {
   }
 };
 
+struct bit_and {
+  template <class Pack>
+  void operator()(Pack& a, const Pack& b) const {
+    a.value &= b.value;
+  }
+};
+
+struct bit_or {
+  template <class Pack>
+  void operator()(Pack& a, const Pack& b) const {
+    a.value |= b.value;
+  }
+};
+
+struct bit_xor {
+  template <class Pack>
+  void operator()(Pack& a, const Pack& b) const {
+    a.value ^= b.value;
+  }
+};
+
 struct divide_by {
   template <class Number, std::size_t Bytes>
   void operator()(pack<Number, Bytes>& a, const pack<Number, Bytes>& /*unused*/) const {
@@ -252,6 +273,15 @@ void run([[maybe_unused]] instruction_set set, Operation operation, std::span<T>
   if (set == instruction_set::avx2) return sweep_avx2(operation, out, a, b);
 #endif
   sweep<16>(operation, out, a, b);
+}
+
+/// For a bitwise operation, of which one copy then serves every integer type.
+template <class Operation, class T>
+void run_on_bytes(instruction_set set, Operation operation, std::span<T> out, std::span<const T> a,
+                  std::span<const T> b) {
+  using byte = unsigned char;
+  run(set, operation, std::span(reinterpret_cast<byte*>(out.data()), out.size_bytes()),
+      reinterpret_cast<const byte*>(a.data()), reinterpret_cast<const byte*>(b.data()));
 }
 
 }  // namespace kernels

@@ -10,6 +10,7 @@
 #include <cstddef>
 
 #include <usbrdma/core/detail/nursery.hpp>
+#include <usbrdma/group/detail/collectives/block_table.hpp>
 #include <usbrdma/group/detail/collectives/call.hpp>
 #include <usbrdma/group/detail/collectives/routes.hpp>
 #include <usbrdma/group/detail/communicator.hpp>
@@ -33,21 +34,18 @@ class pipeline {
 
   std::size_t memory_size() const noexcept { return memory_.size(); }
 
-  /// All ranks must have agreed on `request`.
-  task<> run(const call& request) {
+  /// All ranks must have agreed on `request`, and on `sizes` if its blocks are uneven.
+  task<> run(const call& request, const block_table* sizes = nullptr) {
     const environment* env = co_await this_environment{};
     const int self = group_->rank();
     const int ranks = group_->size();
     nursery workers(*env);
     free_ = memory_;
     for (std::size_t index = 0; index < routes_->trees().size(); ++index) {
-      start_tree(request, index, workers);
+      start_tree(request, sizes, index, workers);
     }
-    if (request.what.kind == collective::all_gather) {
-      copy_whole(block_of(request.out, self, ranks), request.in);
-    } else if (request.what.kind == collective::all_to_all) {
-      copy_whole(block_of(request.out, self, ranks), block_of(request.in, self, ranks));
-    }
+    if (!reduces(request.pattern) && request.pattern != collective::broadcast)
+      copy_whole(request.block_from(self, ranks), request.block_to(self, ranks));
     co_await workers.join();
     workers.rethrow_cancellation();
   }
@@ -57,7 +55,8 @@ class pipeline {
   static constexpr std::size_t budget = std::size_t{4} << 20;
 
   /// The data that moves along one tree. `number` selects its tags, and `cells` is how many chunks
-  /// of scratch memory each of its workers needs.
+  /// of scratch memory each of its workers needs. `in` and `out` have `length` bytes where this
+  /// rank uses them.
   struct flow {
     const tree_view* tree;
     const_bytes in;
@@ -65,13 +64,14 @@ class pipeline {
     std::size_t number;
     std::size_t cells;
     std::size_t chunk;
+    std::size_t length = in.size();
   };
 
   /// The chunks of `in` and `out` that start at `first`, and then at every `window`th chunk.
   struct worker : flow {
     template <class Byte>
     std::span<Byte> chunk_of(std::span<Byte> memory, std::size_t offset) const noexcept {
-      return memory.subspan(offset, std::min(chunk, in.size() - offset));
+      return memory.subspan(offset, std::min(chunk, length - offset));
     }
 
     std::size_t first;
@@ -85,15 +85,17 @@ class pipeline {
     return std::clamp(fitting, smallest_chunk, largest_chunk);
   }
 
-  /// The part of the block of `rank` that the tree with `index` carries.
+  /// The part of `block` that the tree with `index` carries.
   template <class Byte>
-  std::span<Byte> part_of(std::span<Byte> memory, int rank, std::size_t index) const noexcept {
-    return share_of(block_of(memory, rank, group_->size()), index % ways(), ways());
+  std::span<Byte> part_of(std::span<Byte> block, std::size_t index) const noexcept {
+    return share_of(block, index % ways(), ways());
   }
 
   std::size_t ways() const noexcept { return routes_->ways(); }
 
-  void start_tree(const call& request, std::size_t index, nursery& workers) {
+  void start_tree(const call& request, const block_table* sizes, std::size_t index,
+                  nursery& workers) {
+    const int ranks = group_->size();
     const std::size_t trees = routes_->trees().size();
     const tree_view& tree = routes_->trees()[index];
     const bool owned = tree.owner == group_->rank();
@@ -101,19 +103,24 @@ class pipeline {
     const std::size_t chunk = chunk_for(routes_->most_children());
     const auto reducing = [&](const worker& each) { return reduce_along(each, request); };
 
-    switch (request.what.kind) {
+    switch (request.pattern) {
       case collective::all_reduce: {
         const bytes share = share_of(request.out, index, trees);
         return start(workers, {&tree, share, share, index, children, chunk}, reducing);
       }
+      case collective::reduce_to_root: {
+        if (tree.owner != request.what.root) return;
+        const bytes share = part_of(request.out, index);
+        return start(workers, {&tree, share, share, index, children, chunk}, reducing);
+      }
       case collective::reduce_scatter: {
-        const bytes out = owned ? share_of(request.out, index % ways(), ways()) : bytes();
-        const const_bytes in = part_of(request.in, tree.owner, index);
+        const bytes out = owned ? part_of(request.out, index) : bytes();
+        const const_bytes in = part_of(request.block_to(tree.owner, ranks), index);
         return start(workers, {&tree, in, out, index, children, chunk}, reducing);
       }
       case collective::all_gather: {
-        const bytes out = part_of(request.out, tree.owner, index);
-        const const_bytes in = owned ? share_of(request.in, index % ways(), ways()) : out;
+        const bytes out = part_of(request.block_from(tree.owner, ranks), index);
+        const const_bytes in = owned ? part_of(request.in, index) : out;
         return start(workers, {&tree, in, out, index, 0, spread_chunk},
                      [&](const worker& each) { return spread_along(each, tree.owner); });
       }
@@ -126,36 +133,42 @@ class pipeline {
         return start(workers, {&tree, share, share, index, 0, spread_chunk},
                      [&](const worker& each) { return spread_along(each, root); });
       }
-      case collective::all_to_all: return start_deliveries(request, index, workers);
+      case collective::gather:
+      case collective::scatter:
+      case collective::all_to_all: return start_deliveries(request, sizes, index, workers);
       case collective::barrier:
       case collective::split: break;
     }
     panic("a collective without data reached the pipeline");
   }
 
-  /// For `all_to_all`: starts moving each rank's block for a tree's owner up that tree.
-  void start_deliveries(const call& request, std::size_t index, nursery& workers) {
+  /// Starts moving each rank's block for a tree's owner up that tree.
+  void start_deliveries(const call& request, const block_table* sizes, std::size_t index,
+                        nursery& workers) {
+    const int ranks = group_->size();
     const tree_view& tree = routes_->trees()[index];
     const int self = group_->rank();
     const std::size_t chunk = chunk_for(routes_->most_relayed());
-    for (int source = 0; source < group_->size(); ++source) {
+    for (int source = 0; source < ranks; ++source) {
       if (tree.toward[source] == tree.toward[tree.owner]) continue;  // It does not come this way.
       const std::size_t cells = source != self && tree.owner != self ? 1 : 0;
       const std::size_t number = (index * max_ranks) + static_cast<std::size_t>(source);
+      const const_bytes own = request.block_to(tree.owner, ranks);
+      const std::size_t size = sizes != nullptr ? sizes->size(source, tree.owner) : own.size();
       const flow block{&tree,
-                       part_of(request.in, tree.owner, index),
-                       part_of(request.out, source, index),
+                       part_of(own, index),
+                       part_of(request.block_from(source, ranks), index),
                        number,
                        cells,
-                       chunk};
+                       chunk,
+                       share_size(size, index % ways(), ways())};
       start(workers, block, [&](const worker& each) { return deliver_along(each, source); });
     }
   }
 
   template <class Loop>
   void start(nursery& workers, const flow& whole, Loop loop) {
-    const std::size_t length = whole.in.size();
-    for (std::size_t turn = 0; turn < window && turn * whole.chunk < length; ++turn) {
+    for (std::size_t turn = 0; turn < window && turn * whole.chunk < whole.length; ++turn) {
       const std::size_t room = whole.cells * whole.chunk;
       ensure(room <= free_.size(), "the scratch memory suffices for every worker");
       const tag label = tag_for(traffic::chunk, (whole.number * window) + turn);
@@ -170,7 +183,7 @@ class pipeline {
   task<> reduce_along(worker self, const call& request) {
     const tree_view& tree = *self.tree;
     const int parent = tree.toward[tree.owner];
-    for (std::size_t at = self.first; at < self.in.size(); at += window * self.chunk) {
+    for (std::size_t at = self.first; at < self.length; at += window * self.chunk) {
       const_bytes so_far = self.chunk_of(self.in, at);
       const std::size_t length = so_far.size();
       if (!self.scratch.empty()) {
@@ -206,7 +219,7 @@ class pipeline {
 
   task<> spread_along(worker self, int source) {
     const int from = self.tree->toward[source];
-    for (std::size_t at = self.first; at < self.in.size(); at += window * self.chunk) {
+    for (std::size_t at = self.first; at < self.length; at += window * self.chunk) {
       if (from != no_rank) co_await group_->recv(from, self.chunk_of(self.out, at), self.label);
       co_await send_to_others(self, from, self.chunk_of(self.in, at));
     }
@@ -215,15 +228,16 @@ class pipeline {
   task<> deliver_along(worker self, int source) {
     const int from = self.tree->toward[source];
     const int to = self.tree->toward[self.tree->owner];
-    for (std::size_t at = self.first; at < self.in.size(); at += window * self.chunk) {
-      const_bytes data = self.chunk_of(self.in, at);
-      if (from != no_rank) {
-        const bytes cell =
-            to == no_rank ? self.chunk_of(self.out, at) : self.scratch.first(data.size());
+    for (std::size_t at = self.first; at < self.length; at += window * self.chunk) {
+      if (from == no_rank) {
+        co_await group_->send(to, self.chunk_of(self.in, at), self.label);
+      } else if (to == no_rank) {
+        co_await group_->recv(from, self.chunk_of(self.out, at), self.label);
+      } else {
+        const bytes cell = self.scratch.first(std::min(self.chunk, self.length - at));
         co_await group_->recv(from, cell, self.label);
-        data = cell;
+        co_await group_->send(to, cell, self.label);
       }
-      if (to != no_rank) co_await group_->send(to, data, self.label);
     }
   }
 

@@ -107,12 +107,14 @@ class signature_exchange {
   void compute_result(const call& request) const noexcept {
     const int self = group_->rank();
     const int ranks = group_->size();
-    switch (request.what.kind) {
+    switch (request.pattern) {
       case collective::barrier: return;
+      case collective::reduce_to_root:
+        if (self == request.what.root) reduce_block(request, 0, 1);
+        return;
       case collective::broadcast: return copy_whole(request.out, payload(request.what.root));
       case collective::all_reduce: return reduce_block(request, 0, 1);
       case collective::reduce_scatter: return reduce_block(request, self, ranks);
-      case collective::split:
       case collective::all_gather:
         for (int rank = 0; rank < ranks; ++rank) {
           copy_whole(block_of(request.out, rank, ranks), payload(rank));
@@ -123,6 +125,9 @@ class signature_exchange {
           copy_whole(block_of(request.out, rank, ranks), block_of(payload(rank), self, ranks));
         }
         return;
+      case collective::split:
+      case collective::gather:
+      case collective::scatter: panic("a collective that is never inline has been sent inline");
     }
   }
 

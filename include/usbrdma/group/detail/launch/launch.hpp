@@ -35,6 +35,7 @@ struct launch_options {
   std::optional<int> size;
   std::string coordinator;
   std::string job;
+  bool needs_coordinator = true;
 };
 
 namespace launchers {
@@ -344,7 +345,7 @@ inline launch read_launch(const launch_options& given = {}) {
     self.coordinator = coordinator.text();
     origin = coordinator.name();
   }
-  if (self.size == 1 && self.coordinator.empty()) return self;
+  if ((self.size == 1 || !given.needs_coordinator) && self.coordinator.empty()) return self;
   if (self.coordinator.empty()) {
     throw launchers::bad_launch(
         "rank ", self.rank, " of ", self.size, " (from ", self.source,
