@@ -31,7 +31,7 @@ usbrdma_dep = declare_dependency(include_directories: 'include', dependencies: l
 meson.override_dependency('usbrdma', usbrdma_dep)
 
 separate = '-DUSBRDMA_SEPARATE_COMPILATION'
-installs_library = not meson.is_subproject() and not get_option('header_only')
+installs_library = not (meson.is_subproject() or get_option('header_only') or get_option('python'))
 usbrdma_library = static_library(
   'usbrdma',
   'src/usbrdma.cpp',
@@ -54,6 +54,13 @@ endif
 
 # What the tool, the plugin, the examples, the benchmarks and the tests are built with.
 own_dep = get_option('header_only') ? usbrdma_dep : usbrdma_compiled_dep
+
+# A wheel holds the package and the tool, and nothing else.
+if get_option('python')
+  subdir('apps/cli')
+  subdir('python')
+  subdir_done()
+endif
 
 subdir('packaging')
 if get_option('tools')

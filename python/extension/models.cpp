@@ -1,0 +1,83 @@
+// Model weights: `pull`, `sync` and `open`.
+
+#include <usbrdma/models/pull.hpp>
+#include <usbrdma/models/served_model.hpp>
+#include <usbrdma/models/sync.hpp>
+
+#include "bindings.hpp"
+
+namespace extension {
+namespace {
+
+namespace models = ur::models;
+using std::filesystem::path;
+using cached_model = owned<models::cached_model>;
+using served_model = owned<models::served_model>;
+using report = std::tuple<path, std::uint64_t, std::uint64_t, std::uint64_t, std::uint64_t, double>;
+
+report fields_of(const models::transfer_report& done) {
+  return {done.path,           done.files,      done.bytes,
+          done.bytes_received, done.bytes_sent, done.elapsed.count()};
+}
+
+ur::task<report> as_report(ur::task<models::sync_report> work) {
+  const models::sync_report done = co_await std::move(work);
+  co_return fields_of(done);
+}
+
+operation pull_model(const std::string& store, const path& name, const path& cache,
+                     std::uint64_t cache_size, bool pin, bool verify, std::uint64_t rate_limit,
+                     const ur::channel_options& channel) {
+  models::pull_options options;
+  options.cache = cache;
+  options.cache_size = cache_size;
+  options.pin = pin;
+  options.verify = verify;
+  options.rate_limit = rate_limit;
+  options.channel = channel;
+  return prepare(
+      as_owned<models::cached_model>(models::pull(shared_context(), store, name, options)),
+      holdings());
+}
+
+}  // namespace
+
+void bind_models(nb::module_& module) {
+  nb::class_<cached_model>(module, "CachedModel")
+      .def("report", [](const cached_model& self) { return fields_of(self->report()); })
+      .def("outcome", [](const cached_model& self) { return static_cast<int>(self->outcome()); });
+
+  using served_self = nb::pointer_and_handle<served_model>;
+  nb::class_<served_model>(module, "ServedModel")
+      .def("files",
+           [](const served_model& self) {
+             std::vector<std::tuple<path, std::uint64_t>> all;
+             for (const models::served_file& each : self->files())
+               all.emplace_back(each.name, each.size);
+             return all;
+           })
+      .def("read",
+           [](served_self self, const path& file, std::uint64_t offset, nb::handle into) {
+             holdings held(self.h);
+             ur::task<> work = (*self.p)->read(file, offset, writable_bytes(held.add(into)));
+             return prepare(std::move(work), std::move(held));
+           })
+      .def("close", [](served_self self) { return prepare((*self.p)->close(), holdings(self.h)); });
+
+  module.def("pull", &pull_model);
+  module.def(
+      "open", [](const std::string& store, const path& name, const ur::channel_options& options) {
+        return prepare(
+            as_owned<models::served_model>(models::open(shared_context(), store, name, options)),
+            holdings());
+      });
+  module.def("sync", [](nb::pointer_and_handle<owned<ur::group>> ranks, const path& target,
+                        std::uint64_t rate_limit) {
+    models::transfer_options options;
+    options.rate_limit = rate_limit;
+    return prepare(as_report(models::sync(shared_context(), **ranks.p, target, options)),
+                   holdings(ranks.h));
+  });
+}
+
+}  // namespace extension
