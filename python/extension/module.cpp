@@ -69,7 +69,7 @@ void bind_operation(nb::module_& module) {
       .def("fileno", [](const queue& self) { return (*self)->descriptor(); })
       .def("take", [](const queue& self) { return (*self)->take(); });
 
-  nb::class_<operation>(module, "Operation")
+  nb::class_<operation>(module, "Operation", nb::is_generic())
       .def("start", [](const operation& self) { self->start(); })
       .def("done", [](const operation& self) { return self->has_ended(); })
       .def("cancel", [](const operation& self) { self->cancel(); })

@@ -1,0 +1,74 @@
+"""Test hosts, and jobs that run on them."""
+
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+JOBS = Path(__file__).parent / "jobs"
+CABLES = str(ROOT / "scripts/cables")
+#: A virtual environment that has nothing but the package.
+CLEAN = Path(os.environ["CLEAN_ENVIRONMENT"])
+TOOL = CLEAN / "bin/usbrdma"
+STORE_PORT = 29500
+SEED = int(os.environ.get("USBRDMA_TEST_SEED") or secrets.randbelow(10**9))
+print(f"USBRDMA_TEST_SEED={SEED}", flush=True)
+
+
+def cables(*arguments):
+    subprocess.run([CABLES, "py", *map(str, arguments)], check=True)
+
+
+def on_host(host):
+    return [CABLES, "py", "exec", str(host)]
+
+
+class Case(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+
+    def make_hosts(self, *shape):
+        cables(*shape)
+        self.addCleanup(cables, "down")
+
+    def start(self, *command, **variables):
+        environment = {**os.environ, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+        environment |= {"USBRDMA_TEST_SEED": str(SEED), **{name: str(value) for name, value in variables.items()}}
+        log = self.enterContext(tempfile.TemporaryFile("w+"))
+        process = subprocess.Popen(list(map(str, command)), env=environment, stdout=log, stderr=log, cwd=self.folder)
+        process.log = log
+        self.addCleanup(process.wait)
+        self.addCleanup(process.terminate)
+        return process
+
+    def finish(self, *processes, statuses=None):
+        """Waits for all, and returns what each printed."""
+        outputs = []
+        for process in processes:
+            try:
+                process.wait(300)
+            except subprocess.TimeoutExpired:
+                process.terminate()
+            process.log.seek(0)
+            outputs.append(process.log.read())
+        self.assertEqual([each.returncode for each in processes], statuses or [0] * len(processes), "\n".join(outputs))
+        return outputs
+
+    def script(self, text, **variables):
+        return self.finish(self.start(sys.executable, "-c", text, **variables))[0]
+
+    def with_variables(self, size, *command, **variables):
+        """Starts the ranks of a job on loopback, with no launcher."""
+        place = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": STORE_PORT, "GLOO_SOCKET_IFNAME": "lo"}
+        return [self.start(sys.executable, *command, RANK=rank, **place, **variables) for rank in range(size)]
+
+    def with_torchrun(self, size, store, *command):
+        """Starts a rank on each host."""
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes", size, "--master-addr", store]
+        return [
+            self.start(*on_host(host), *launcher, "--node-rank", host, *command, CABLES=CABLES) for host in range(size)
+        ]
