@@ -89,11 +89,12 @@ inline buffer from_buffer_protocol(nb::handle object) {
 }
 
 inline buffer from_dlpack(nb::handle object) {
+  // Where this raises, nanobind tries other ways, which export a conjugated view unconjugated.
+  object.attr("__dlpack__")();
   nb::ndarray<> writable;
   nb::ndarray<nb::ro> tensor;
   const bool is_writable = nb::try_cast(object, writable, false);
   if (!nb::try_cast(object, tensor, false)) {
-    object.attr("__dlpack__")();  // nanobind drops the exception that says why.
     throw nb::type_error("the tensor's DLPack capsule cannot be read");
   }
   if (tensor.device_type() != nb::device::cpu::value)

@@ -185,6 +185,8 @@ void bind_group(nb::module_& module) {
   });
   type.def("barrier",
            [](group_self self) { return prepare((*self.p)->barrier(), holdings(self.h)); });
+  type.def("decline",
+           [](group_self self) { return prepare((*self.p)->decline(), holdings(self.h)); });
   type.def("split", [](group_self self, int color) {
     return prepare(as_owned<ur::group>((*self.p)->split(color)), holdings(self.h));
   });

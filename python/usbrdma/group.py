@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import functools
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Concatenate
 
 from usbrdma import _core
 from usbrdma._core import Reduce
 from usbrdma.channel import ALL_BITS, DEFAULTS, Channel, Message, Options, unsigned
 from usbrdma.closing import Closable, still_open
-from usbrdma.operation import Call, Method, Operation, milliseconds
+from usbrdma.operation import Call, Method, Operation, P, T, milliseconds
 
 if TYPE_CHECKING:
     from usbrdma._core import _Blocks as Blocks
     from usbrdma._core import _Buffer as Buffer
+
+
+def _collective(prepare: Callable[Concatenate[Group, P], Operation[T]]) -> Method[Group, P, T]:
+    @functools.wraps(prepare)
+    def prepare_or_decline(group: Group, /, *args: P.args, **kwargs: P.kwargs) -> Operation[T]:
+        try:
+            return prepare(group, *args, **kwargs)
+        except Exception:
+            group._decline()
+            raise
+
+    return Method(prepare_or_decline)
 
 
 class Group(Closable):
@@ -28,6 +41,7 @@ class Group(Closable):
         self._core = core
         self.rank = core.rank()
         self.size = core.size()
+        self._declined: list[_core.Operation[None]] = []
 
     def peer(self, rank: int) -> Channel:
         """The channel to another rank. It stays the group's."""
@@ -43,47 +57,47 @@ class Group(Closable):
         """Ends when every rank has called it."""
         return Operation(self._core.barrier())
 
-    @Method
+    @_collective
     def all_reduce(self, data: Buffer, op: Reduce = Reduce.SUM) -> Operation[None]:
         """Replaces `data` with the reduction over all ranks. All get the same bits."""
         return Operation(self._core.all_reduce(data, op))
 
-    @Method
+    @_collective
     def reduce(self, data: Buffer, op: Reduce = Reduce.SUM, root: int = 0) -> Operation[None]:
         """Replaces the `data` of `root` with the reduction over all ranks."""
         return Operation(self._core.reduce(data, op, root))
 
-    @Method
+    @_collective
     def reduce_scatter(self, data: Blocks, out: Buffer, op: Reduce = Reduce.SUM) -> Operation[None]:
         """Puts this rank's block of the reduction of `data` in `out`."""
         return Operation(self._core.reduce_scatter(data, out, op))
 
-    @Method
+    @_collective
     def broadcast(self, data: Buffer, root: int = 0) -> Operation[None]:
         """Copies the `data` of `root` into that of every other rank."""
         return Operation(self._core.broadcast(data, root))
 
-    @Method
+    @_collective
     def all_gather(self, data: Buffer, out: Blocks) -> Operation[None]:
         """Fills `out` with the `data` of every rank, in order."""
         return Operation(self._core.all_gather(data, out))
 
-    @Method
+    @_collective
     def gather(self, data: Buffer, out: Blocks | None, root: int = 0) -> Operation[None]:
         """The same for the `out` of `root` alone. The others may give None."""
         return Operation(self._core.gather(data, out, root))
 
-    @Method
+    @_collective
     def scatter(self, data: Blocks | None, out: Buffer, root: int = 0) -> Operation[None]:
         """Fills each rank's `out` with its block of the `data` of `root`. The others may give None."""
         return Operation(self._core.scatter(data, out, root))
 
-    @Method
+    @_collective
     def all_to_all(self, data: Blocks, out: Blocks) -> Operation[None]:
         """Block J of the `data` of rank I becomes block I of the `out` of rank J."""
         return Operation(self._core.all_to_all(data, out))
 
-    @Method
+    @_collective
     def split(self, color: int) -> Operation[Group]:
         """A collective that gives each rank a group of those that chose the same `color`."""
         return Operation(self._core.split(color), Group)
@@ -97,6 +111,12 @@ class Group(Closable):
     def close(self) -> Operation[None]:
         """Cancels the pending collectives, and delivers what has been sent."""
         return Operation(self._prepare_close())
+
+    def _decline(self) -> None:
+        """Without this, the other ranks would pair their call with this rank's next one."""
+        turn = self._core.decline()
+        turn.start()
+        self._declined = [*(each for each in self._declined if not each.done()), turn]
 
     def _prepare_close(self) -> _core.Operation[None]:
         still_open.discard(self)

@@ -166,7 +166,8 @@ ASYNC_TEST("wrong lists and wrong run-time types fail only that call") {
 
     std::vector<float> floats(8);
     const ur::any_span real = erased(floats, ur::data_type::float32);
-    const ur::any_span fixed(std::as_const(floats).data(), 8, ur::data_type::float32);
+    static constexpr std::array<float, 8> in_read_only_page{1, 2};
+    const ur::any_span fixed(in_read_only_page.data(), 8, ur::data_type::float32);
     co_await test::fails(world.all_reduce(real, ur::reduce::bit_or), invalid, "bit_or on float32");
     co_await test::fails(world.all_reduce(erased(one, ur::data_type::byte), ur::reduce::sum),
                          invalid, "sum on byte");
@@ -174,6 +175,17 @@ ASYNC_TEST("wrong lists and wrong run-time types fail only that call") {
     co_await test::fails(world.all_gather(erased(one, ur::data_type::uint32), real), invalid,
                          "one element type");
     co_await world.broadcast(world.rank() == 0 ? fixed : real, 0);
+    std::array shares{real, real};
+    shares.at(world.rank()) = real.slice(0, 0);
+    const ur::any_span of_doubles(floats.data(), 0, ur::data_type::float64);
+    co_await test::fails(world.reduce_scatter(shares, of_doubles, ur::reduce::sum), invalid,
+                         "one element type");
+    if (world.rank() == 0) {
+      co_await world.decline();
+    } else {
+      co_await test::fails(world.barrier(), ur::errc::collective_mismatch,
+                           "rank 0 called a collective with invalid arguments");
+    }
     test::throws([&] { return ur::any_span(real.bytes().data() + 1, 1, ur::data_type::int16); },
                  invalid, "not aligned");
   };

@@ -31,10 +31,11 @@ ASYNC_TEST("a wrong list, or a member that does not call, is named") {
     co_await test::fails(world.subgroup(other_first, 50ms), ur::errc::timed_out,
                          "did not call it with the same list");
     co_await world.barrier();
-    if (self == 0) {
-      ur::group alone = co_await world.subgroup(own_first, 200ms);
-      co_await test::fails(alone.barrier(), ur::errc::timed_out, "rank 1");
-    }
+    ur::group late = co_await world.subgroup(own_first, 200ms);
+    co_await test::fails(late.barrier(), ur::errc::timed_out, "rank 1");
+    // Each rank has now called once with each list, and a number for that call lies unread.
+    ur::group again = co_await world.subgroup(self == 0 ? own_first : other_first);
+    co_await test::check_collectives(again, 5);
     co_await test::check_collectives(world, 5);
   };
   co_await test::on_ranks(ctx, 2, body);

@@ -5,6 +5,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
+import time
 import unittest
 from pathlib import Path
 
@@ -15,6 +16,7 @@ CABLES = str(ROOT / "scripts/cables")
 CLEAN = Path(os.environ["CLEAN_ENVIRONMENT"])
 TOOL = CLEAN / "bin/usbrdma"
 STORE_PORT = 29500
+PATIENCE = int(os.environ.get("USBRDMA_TEST_PATIENCE", 300))
 SEED = int(os.environ.get("USBRDMA_TEST_SEED") or secrets.randbelow(10**9))
 print(f"USBRDMA_TEST_SEED={SEED}", flush=True)
 
@@ -47,15 +49,17 @@ class Case(unittest.TestCase):
 
     def finish(self, *processes, statuses=None):
         """Waits for all, and returns what each printed."""
+        statuses = statuses or [0] * len(processes)
+        deadline = time.monotonic() + PATIENCE
+        while any(each.poll() is None for each in processes) and time.monotonic() < deadline:
+            if any(each.returncode not in (None, wanted) for each, wanted in zip(processes, statuses, strict=True)):
+                deadline = min(deadline, time.monotonic() + 3)
+            time.sleep(0.02)
         outputs = []
         for process in processes:
-            try:
-                process.wait(300)
-            except subprocess.TimeoutExpired:
-                process.terminate()
             process.log.seek(0)
             outputs.append(process.log.read())
-        self.assertEqual([each.returncode for each in processes], statuses or [0] * len(processes), "\n".join(outputs))
+        self.assertEqual([each.returncode for each in processes], statuses, "\n".join(outputs))
         return outputs
 
     def script(self, text, **variables):

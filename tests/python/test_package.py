@@ -61,7 +61,7 @@ class Channels(Case):
             self.fails(Code.INVALID_ARGUMENT, "not contiguous", self.far.recv, into, 0x1F)
         for wrong in ("text", None, [1], np.array([None]), np.zeros(1, [("a", "O")])):
             self.assertRaises(TypeError, self.near.send, wrong)
-        self.assertRaisesRegex(BufferError, "meta", self.near.send, torch.zeros(1, device="meta"))
+        self.assertRaisesRegex(BufferError, "conjugate", self.near.send, torch.ones(1, dtype=torch.cfloat).conj())
         self.assertRaisesRegex(ValueError, "a tag", self.near.send, b"", -1)
         self.assertRaisesRegex(ValueError, "timeout", usbrdma.connect, "127.0.0.1:1", usbrdma.Options(peer_timeout=-1))
         self.assertEqual(self.far.probe(0x10, 0xF0), (16, 0x1F, -1))
@@ -150,6 +150,7 @@ class Groups(Case):
                 for wrong, op in [(np.ones(1, "c8"), Reduce.MAX), (np.ones(1, ">f4"), Reduce.SUM), (own, Reduce.BIT_OR)]:
                     self.assertRaises(usbrdma.Error, world.all_reduce, wrong, op)
                 self.assertRaisesRegex(usbrdma.Error, "disagree", world.all_reduce, np.ones(rank))
+                self.assertRaises(TypeError if rank else usbrdma.Error, world.broadcast, "text" if rank else own)
                 self.assertEqual(world.split(rank % 2).size, 2 - rank % 2)
                 if rank == 0:
                     self.assertEqual({world.recv_any(own).source for _ in range(2)}, {1, 2})

@@ -191,6 +191,11 @@ class group {
     return perform(call::of(kind::all_to_all, in, out));
   }
 
+  /// Takes this rank's turn in a collective that it cannot call, as when a binding has found its
+  /// arguments wrong. Ranks that do call it throw `errc::collective_mismatch`, and all stay in
+  /// step.
+  task<> decline() { return perform(call(kind::declined)); }
+
   /// A collective that gives each rank a group of those that chose the same `color`, in their
   /// present order. The new group shares this one's lanes, and fails by itself.
   ///

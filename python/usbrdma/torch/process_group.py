@@ -3,12 +3,13 @@
 # PyTorch's stubs overload these methods in ways that no Python method can.
 # mypy: disable-error-code="override"
 
+import functools
 import itertools
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,7 @@ from usbrdma.torch.staging import Copies, copy_back, reduction, source, target, 
 from usbrdma.torch.work import Finished, InFlight, Receive, Work, translate
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., dist.Work])
 
 _FINISHED = Finished()
 _USER_TAGS = 2**32  # PyTorch's tags are 32-bit integers. Those above are the monitored barriers'.
@@ -58,7 +60,32 @@ def _split(memory: _core.Memory, tensor: Tensor, rows: Sequence[int], ranks: int
     return [memory.slice((end - count) * width, count * width) for end, count in zip(ends, rows, strict=True)]
 
 
+def _collective(count_steps: Callable[..., int] = lambda *_: 1) -> Callable[[F], F]:
+    """Keeps the ranks in step when one's arguments are wrong."""
+
+    def decorate(method: F) -> F:
+        @functools.wraps(method)
+        def call_or_decline(self: "ProcessGroup", *args: Any, **kwargs: Any) -> dist.Work:
+            turns = self._turns
+            try:
+                return method(self, *args, **kwargs)
+            except Exception:
+                for _ in range(count_steps(*args) if self._turns == turns else 0):
+                    self.group._decline()
+                raise
+
+        return cast(F, call_or_decline)
+
+    return decorate
+
+
+def _length_of(position: int) -> Callable[..., int]:
+    return lambda *args: len(args[position])
+
+
 class ProcessGroup(dist.ProcessGroup):
+    supports_splitting = False
+
     def __init__(self, group: Group, timeout: timedelta, name: str) -> None:
         super().__init__(group.rank, group.size)  # type: ignore[call-arg,arg-type]
         self.group = group
@@ -68,7 +95,16 @@ class ProcessGroup(dist.ProcessGroup):
         self._name = name
         self._description = ""
         self._barriers = 0
+        self._turns = 0
         self._in_flight = InFlight()
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """Checkpoints and object collectives put their tensors there."""
+        return [torch.device("cpu")]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
 
     def getBackendName(self) -> str:
         return "usbrdma"
@@ -85,6 +121,7 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    @_collective()
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
         tensor = _only(tensors)
         op = reduction(_reduce_op(opts), tensor)
@@ -93,29 +130,34 @@ class ProcessGroup(dist.ProcessGroup):
         copies: Copies = []
         return self._run([self._core.all_reduce(updated(tensor, copies), op)], [tensor], copies, opts)
 
+    @_collective(_length_of(0))
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
         copies: Copies = []
         steps = [self._core.all_reduce(updated(each, copies), reduction(_reduce_op(opts), each)) for each in tensors]
         return self._run(steps, tensors, copies, opts)
 
+    @_collective()
     def reduce(self, tensors: list[Tensor], opts: Any = None, op: Any = None) -> dist.Work:
         tensor = _only(tensors)
         how = reduction(_reduce_op(op if isinstance(opts, int) else opts), tensor)
         copies: Copies = []
         return self._run([self._core.reduce(updated(tensor, copies), how, _root(opts))], [tensor], copies, opts)
 
+    @_collective()
     def broadcast(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
         tensor, root = _only(tensors), _root(opts)
         copies: Copies = []
         memory = source(tensor) if root == self.group.rank else target(tensor, copies)
         return self._run([self._core.broadcast(memory, root)], [tensor], copies, opts)
 
+    @_collective()
     def allgather(self, output_tensors: list[Any], input_tensors: list[Tensor], opts: Any = None) -> dist.Work:
         outputs = output_tensors if isinstance(input_tensors, Tensor) else _only(output_tensors)
         copies: Copies = []
         step = self._core.all_gather(source(_only(input_tensors)), [target(each, copies) for each in outputs])
         return self._run([step], outputs, copies, opts)
 
+    @_collective(_length_of(1))
     def allgather_coalesced(self, output_lists: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> dist.Work:
         copies: Copies = []
         steps = [
@@ -127,17 +169,20 @@ class ProcessGroup(dist.ProcessGroup):
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
         return self.all_gather_single_coalesced([output], [input], opts)
 
+    @_collective(_length_of(1))
     def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> dist.Work:
         copies: Copies = []
         steps = [self._core.all_gather(source(part), target(whole, copies)) for whole, part in zip(outputs, inputs, strict=True)]
         return self._run(steps, outputs, copies, opts)
 
+    @_collective()
     def gather(self, output_tensors: list[Any], input_tensors: list[Tensor], opts: Any = None) -> dist.Work:
         outputs = output_tensors if isinstance(input_tensors, Tensor) or not output_tensors else _only(output_tensors)
         copies: Copies = []
         step = self._core.gather(source(_only(input_tensors)), [target(each, copies) for each in outputs], _root(opts))
         return self._run([step], outputs, copies, opts)
 
+    @_collective()
     def scatter(self, output_tensors: list[Tensor], input_tensors: list[Any], opts: Any = None) -> dist.Work:
         inputs = input_tensors if isinstance(output_tensors, Tensor) or not input_tensors else _only(input_tensors)
         output = _only(output_tensors)
@@ -145,6 +190,7 @@ class ProcessGroup(dist.ProcessGroup):
         step = self._core.scatter([source(each) for each in inputs], target(output, copies), _root(opts))
         return self._run([step], [output], copies, opts)
 
+    @_collective()
     def reduce_scatter(self, output_tensors: list[Tensor], input_tensors: list[Any], opts: Any = None) -> dist.Work:
         inputs = input_tensors if isinstance(output_tensors, Tensor) else _only(input_tensors)
         output = _only(output_tensors)
@@ -156,6 +202,7 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
+    @_collective(_length_of(1))
     def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> dist.Work:
         copies: Copies = []
         steps = [
@@ -164,11 +211,13 @@ class ProcessGroup(dist.ProcessGroup):
         ]
         return self._run(steps, outputs, copies, opts)
 
+    @_collective()
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> dist.Work:
         copies: Copies = []
         step = self._core.all_to_all([source(each) for each in inputs], [target(each, copies) for each in outputs])
         return self._run([step], outputs, copies, opts)
 
+    @_collective()
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_splits: list[int], input_splits: list[int], opts: Any = None
     ) -> dist.Work:
@@ -226,9 +275,10 @@ class ProcessGroup(dist.ProcessGroup):
                 is_missing[rank] |= not _succeeds(self._peer(rank).send(verdict, tag), seconds)
         else:
             first = self._peer(0)
-            # Rank 0 may come as much later as it then waits.
+            # As with Gloo, the timeout is rank 0's, and starts when that arrives.
+            patience = seconds + self._timeout.total_seconds()
             is_missing[0] = not (
-                _succeeds(first.send(b"", tag), seconds) and _succeeds(first.recv(is_missing, tag, ALL_BITS), 2 * seconds)
+                _succeeds(first.send(b"", tag), patience) and _succeeds(first.recv(is_missing, tag, ALL_BITS), patience)
             )
         if missing := [rank for rank, flag in enumerate(is_missing) if flag]:
             who = self._titles(missing if wait_all_ranks else missing[:1])
@@ -251,13 +301,15 @@ class ProcessGroup(dist.ProcessGroup):
             warnings.warn(f"usbrdma: {error}", RuntimeWarning, stacklevel=2)
 
     def _run(self, steps: list[_core.Operation[None]], outputs: list[Tensor], copies: Copies, opts: Any) -> dist.Work:
-        if getattr(opts, "asyncOp", True):
+        self._turns += 1
+        if getattr(opts, "asyncOp", True) or len(steps) != 1:
             return self._in_flight.add(Work(steps, outputs, copies, self._describe_wait))
         try:
-            for step in steps:
-                step.run()
+            steps[0].run()
         except Error as error:
             raise translate(error) from error
+        if self._in_flight.staged:
+            self._in_flight.copy_back()
         if copies:
             copy_back(copies)
         return _FINISHED

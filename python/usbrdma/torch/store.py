@@ -72,7 +72,9 @@ class Rounds:
 
     def _enter_latest_attempt(self, own: bytes) -> None:
         latest = self._store.get(ATTEMPT_KEY).decode() if self._store.check([ATTEMPT_KEY]) else ""
-        if latest != self._attempt and not self._store.check([f"usbrdma/{latest}/0/{self._rank}"]):
+        if latest == self._attempt:
+            return
+        if not any(self._store.check([f"usbrdma/{latest}/0/{name}"]) for name in (self._rank, "result")):
             self._attempt = latest
             self._store.set(self._key(self._rank), own.hex())
 
@@ -110,4 +112,6 @@ def join_through(store: dist.Store, rank: int, size: int, timeout: timedelta, co
     except BaseException:
         joining.cancel()
         raise
-    return joined(joining.run())
+    group = joined(joining.run())
+    group.barrier()  # The store may end with rank 0's group, so all must have read their last from it.
+    return group

@@ -1,5 +1,6 @@
 """`Work`: PyTorch's handle to operations in flight."""
 
+import atexit
 import os
 import select
 import threading
@@ -38,6 +39,7 @@ class _Completer:
 
     def __init__(self) -> None:
         self.callbacks = Callbacks()
+        self._stop = os.eventfd(0)
         self.thread = threading.Thread(target=self._run, name="usbrdma futures", daemon=True)
         self.thread.start()
 
@@ -52,14 +54,27 @@ class _Completer:
         cls.current = None
         cls.lock = threading.Lock()
 
+    @classmethod
+    def stop(cls) -> None:
+        """The interpreter's exit would unwind the thread through PyTorch's C++ frames, which aborts."""
+        if cls.current is not None:
+            os.eventfd_write(cls.current._stop, 1)
+            cls.current.thread.join(5)
+
+    def can_call_later(self) -> bool:
+        """A callback may wait for a future that it has asked for, and nothing else would complete it."""
+        return self.thread.is_alive() and threading.current_thread() is not self.thread
+
     def _run(self) -> None:
         readable = select.poll()
         readable.register(self.callbacks.fileno(), select.POLLIN)
-        while readable.poll():
+        readable.register(self._stop, select.POLLIN)
+        while all(descriptor != self._stop for descriptor, _ in readable.poll()):
             self.callbacks.dispatch()
 
 
 os.register_at_fork(after_in_child=_Completer.forget)
+atexit.register(_Completer.stop)
 
 
 class InFlight:
@@ -67,6 +82,7 @@ class InFlight:
 
     def __init__(self) -> None:
         self.works: set[Work] = set()
+        self.staged: set[Work] = set()
         self._next_sweep = 0
 
     def add(self, work: W) -> W:
@@ -74,9 +90,21 @@ class InFlight:
             for each in list(self.works):
                 each.is_completed()
             self._next_sweep = 2 * len(self.works) + 4
-        work._keeper = self.works
+        work._keeper = self
         self.works.add(work)
+        if work._copies:
+            self.staged.add(work)
+            _Completer.get().callbacks.add(work._operations[-1], work.is_completed)
         return work
+
+    def copy_back(self) -> None:
+        """Whoever has seen a later collective end may count on the results of the earlier ones."""
+        for work in list(self.staged):
+            work.is_completed()
+
+    def remove(self, work: "Work") -> None:
+        self.works.discard(work)
+        self.staged.discard(work)
 
 
 class Work(dist.Work):
@@ -97,7 +125,7 @@ class Work(dist.Work):
         self._copies = copies
         self._describe_wait = describe_wait
         self._limit = limit
-        self._keeper: set[Work] = set()
+        self._keeper: InFlight | None = None
         self._lock = threading.Lock()
         self._is_settled = False
         self._failure: Exception | None = None
@@ -117,6 +145,8 @@ class Work(dist.Work):
             raise
         if failure := self._settle():
             raise failure
+        if self._keeper and self._keeper.staged:
+            self._keeper.copy_back()
         return True
 
     def is_completed(self) -> bool:
@@ -144,11 +174,10 @@ class Work(dist.Work):
             # Only an exception from a callback makes a future fail for PyTorch's C++ code too.
             self._future = ended.then(lambda _: self.result())
             completer = _Completer.get()
-            # A callback may wait for this future, and nothing else would then complete it.
-            if not self._operations or threading.current_thread() is completer.thread:
-                ended.set_result(None)
-            else:
+            if self._operations and completer.can_call_later():
                 completer.callbacks.add(self._operations[-1], lambda: ended.set_result(None))
+            else:
+                ended.set_result(None)
         return self._future
 
     def cancel(self) -> None:
@@ -188,7 +217,8 @@ class Work(dist.Work):
                 except RuntimeError as error:
                     self._failure = error
                 self._is_settled = True
-                self._keeper.discard(self)
+                if self._keeper:
+                    self._keeper.remove(self)
         return self._failure
 
     def _check(self, results: list[Any]) -> None:

@@ -190,6 +190,7 @@ def batch_with_tags(d):
 
 
 def any_source(d):
+    d.shape = [rows or 1 for rows in d.shape]  # Gloo cannot receive an empty tensor from any source.
     out = {}
     if d.root != RANK:
         dist.send(d.values(RANK), d.root, tag=5)
@@ -229,9 +230,10 @@ def run(cases, numbers):
             draw = Draw(case.__name__, number)
             try:
                 found, defined = case(draw)
-            except (RuntimeError, ValueError):
+            except (RuntimeError, ValueError) as error:
                 if backend != "gloo":
                     raise
+                print(f"{case.__name__} of {draw.dtype} {draw.shape}: {error}", flush=True)
                 found = None
             if backend != "gloo":
                 torch.testing.assert_close(found, defined, rtol=0, atol=0, msg=lambda text: f"{case.__name__} {number}: {text}")

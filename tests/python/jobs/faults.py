@@ -10,6 +10,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed import checkpoint
 
 RANK = int(os.environ["RANK"])
 # It outlives the groups, as torchrun's does.
@@ -50,6 +51,8 @@ def mistakes_fail_only_their_call():
         dist.all_reduce(torch.ones(4).to(torch.float8_e5m2))
     with raises(ValueError, "split sizes"):
         dist.all_to_all_single(torch.ones(3), torch.ones(3), [1, 1, 1], [2, 2, 2])
+    with raises(*((ValueError, "BAND") if RANK == 1 else (dist.DistBackendError, "rank 1", "invalid arguments"))):
+        dist.all_reduce(torch.ones(4, dtype=torch.float if RANK == 1 else torch.int), dist.ReduceOp.BAND)
     with raises(ValueError, "meta"):
         dist.all_reduce(torch.ones(4, device="meta"))
     if RANK == 0:
@@ -77,6 +80,12 @@ def work_goes_on_while_the_caller_is_elsewhere():
     nested = dist.barrier(async_op=True).get_future().then(lambda _: dist.barrier(async_op=True).get_future().wait())
     nested.wait()
     assert dropped.eq(3).all()
+
+
+def checkpoints_are_saved_and_loaded():
+    checkpoint.async_save({"weights": torch.arange(4)}, checkpoint_id="saved").result()
+    checkpoint.load(loaded := {"weights": torch.zeros(4, dtype=torch.long)}, checkpoint_id="saved")
+    assert loaded["weights"].tolist() == [0, 1, 2, 3]
 
 
 def timeouts_name_the_rank():
@@ -137,7 +146,7 @@ def a_lost_rank_is_named():
 
 for step in [
     mistakes_fail_only_their_call, work_goes_on_while_the_caller_is_elsewhere, timeouts_name_the_rank,
-    ctrl_c_ends_a_wait, forked_workers_do_no_harm, a_lost_rank_is_named,
+    checkpoints_are_saved_and_loaded, ctrl_c_ends_a_wait, forked_workers_do_no_harm, a_lost_rank_is_named,
 ]:
     time.sleep(0.1 if RANK == 0 else 0)  # The others then find the keys of the last group first.
     dist.init_process_group("usbrdma", store=store, rank=RANK, world_size=3)
@@ -152,7 +161,7 @@ meet("failed", range(2))
 # What a rank sends just before it exits arrives, with no destroy_process_group.
 dist.init_process_group("usbrdma", store=store, rank=RANK, world_size=2)
 if RANK == 1:
-    dist.irecv(torch.ones(1), 0)
+    dist.irecv(torch.ones(1), 0).get_future().then(print)
     for number in range(100):
         dist.send(torch.full((1000,), number), 0)
 else:

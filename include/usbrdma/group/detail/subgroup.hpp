@@ -2,11 +2,13 @@
 
 // How the members of a subgroup agree on its number, with no help from the other ranks.
 //
-// The first member sends it to the others. The tag is a hash of the parent and the list, so calls
-// with different lists may come in any order.
+// The first member sends it to the others. The tag comes from the parent and the list, so calls
+// with different lists may come in any order. It also counts the calls with that list, so that none
+// takes the number that was meant for an earlier one which timed out.
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include <usbrdma/core/detail/siphash.hpp>
@@ -32,13 +34,23 @@ inline int check_members(const communicator& parent, const per_rank<int>& member
                                              parent.rank(), " is not in the list"));
 }
 
+class subgroup_tags {
+ public:
+  tag next(const communicator& parent, const per_rank<int>& members) {
+    const std::vector<std::uint64_t> words(members.begin(), members.end());
+    const std::uint64_t hash = siphash({parent.user_space(), 0}, words);
+    return tag{hash + calls_[hash]++};
+  }
+
+ private:
+  std::map<std::uint64_t, std::uint64_t> calls_;
+};
+
 /// Yields the first member's `proposal`. `relays` may be null if all ranks are linked.
 inline task<std::uint32_t> agree_on_number(const communicator& parent, relay_service* relays,
-                                           const per_rank<int>& members, std::uint32_t proposal,
-                                           duration timeout) {
+                                           const per_rank<int>& members, tag label,
+                                           std::uint32_t proposal, duration timeout) {
   constexpr std::uint32_t subgroup_space = 3;  // No group uses it: see `split_context`.
-  const std::vector<std::uint64_t> words(members.begin(), members.end());
-  const tag label{siphash({parent.user_space(), 0}, words)};
   const bool is_first = parent.rank() == members[0];
   for (const int other : members) {
     if (other == parent.rank() || (!is_first && other != members[0])) continue;

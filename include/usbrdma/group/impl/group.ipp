@@ -29,6 +29,7 @@ struct split_context {
   int rank = 0;
   std::shared_ptr<relay_service> relays;  // Null if the group can have no use for them.
   std::uint32_t splits = 0;
+  subgroup_tags tags{};
 };
 
 // Not local to `split`: GCC 12 crashes on a coroutine's local type in a precompiled header.
@@ -138,8 +139,9 @@ task<group> group::subgroup(shared_state parent, std::shared_ptr<detail::split_c
   if (timeout <= detail::duration::zero())
     throw error(errc::invalid_argument, "subgroup: the timeout must be positive");
   const int rank = detail::check_members(old, members);
-  const std::uint32_t number = co_await detail::agree_on_number(old, shared->relays.get(), members,
-                                                                shared->propose_number(), timeout);
+  const tag label = shared->tags.next(old, members);
+  const std::uint32_t number = co_await detail::agree_on_number(
+      old, shared->relays.get(), members, label, shared->propose_number(), timeout);
   if (old.left()) throw detail::cancellation("subgroup");
 
   usbrdma::topology map = detail::topology_access::part(old.map(), members);

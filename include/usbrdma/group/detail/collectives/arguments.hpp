@@ -17,6 +17,7 @@ class argument_check {
   /// What is wrong with the arguments, or null.
   const char* fault() const {
     const signature& what = call_->what;
+    if (what.kind == collective::declined) return "declined";
     if (what.operation > reduce::bit_xor) return "the operation is not a value of usbrdma::reduce";
     if (what.root < 0 || what.root >= ranks_) return "the root is not a rank of the group";
     if (call_->mixes_types) return "the buffers must have one element type";

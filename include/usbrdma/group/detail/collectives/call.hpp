@@ -63,6 +63,8 @@ struct call {
     call made = of(kind, in, out, root);
     made.what.operation = operation;
     made.kernels = arithmetic_for<std::remove_cvref_t<Out>>(out);
+    // Even an empty `out` chooses the kernels, with which this rank combines the data of others.
+    made.mixes_types |= erased_buffer::of(out).type.bits() != made.what.type;
     return made;
   }
 

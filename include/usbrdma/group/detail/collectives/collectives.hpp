@@ -66,6 +66,7 @@ class collectives : immovable {
       if (stopped || group.left()) throw cancellation(name);
       group.require_working();
     }
+    if (request.what.kind == collective::declined) co_return;
     if (argument_error != nullptr) {
       throw error(errc::invalid_argument, concat(name_of(request.what.kind), ": ", argument_error,
                                                  " (", arguments.values(), ")"));

@@ -137,6 +137,7 @@ class pipeline {
       case collective::scatter:
       case collective::all_to_all: return start_deliveries(request, sizes, index, workers);
       case collective::barrier:
+      case collective::declined:
       case collective::split: break;
     }
     panic("a collective without data reached the pipeline");

@@ -22,6 +22,7 @@ enum class collective : std::uint8_t {
   reduce_to_root,
   gather,
   scatter,
+  declined,
 };
 
 /// It is sent as it is.
@@ -42,7 +43,7 @@ static_assert(std::has_unique_object_representations_v<signature>);
 inline std::string_view name_of(collective kind) {
   constexpr std::array names{"barrier",   "all_reduce", "reduce_scatter", "all_gather",
                              "broadcast", "all_to_all", "split",          "reduce",
-                             "gather",    "scatter"};
+                             "gather",    "scatter",    "a collective"};
   const auto index = static_cast<std::size_t>(kind);
   return index < names.size() ? names.at(index) : "an unknown collective";
 }

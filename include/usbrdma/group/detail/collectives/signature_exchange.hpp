@@ -112,7 +112,9 @@ class signature_exchange {
       case collective::reduce_to_root:
         if (self == request.what.root) reduce_block(request, 0, 1);
         return;
-      case collective::broadcast: return copy_whole(request.out, payload(request.what.root));
+      case collective::broadcast:
+        if (self != request.what.root) copy_whole(request.out, payload(request.what.root));
+        return;
       case collective::all_reduce: return reduce_block(request, 0, 1);
       case collective::reduce_scatter: return reduce_block(request, self, ranks);
       case collective::all_gather:
@@ -125,6 +127,7 @@ class signature_exchange {
           copy_whole(block_of(request.out, rank, ranks), block_of(payload(rank), self, ranks));
         }
         return;
+      case collective::declined:
       case collective::split:
       case collective::gather:
       case collective::scatter: panic("a collective that is never inline has been sent inline");
