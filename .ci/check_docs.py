@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Checks that all C++ in the manual is compiled, by being an excerpt of a file in examples/, and
-that its links lead somewhere.
+"""Checks that all C++ and Python in the manual is tested, by being an excerpt of a file in examples/,
+and that its links lead somewhere.
 
-Indentation and blank lines may differ, and a line `// ...` stands for any number of lines.
+Indentation and blank lines may differ, and a line `// ...` or `# ...` stands for any number of lines.
 """
 
 import re
@@ -20,7 +20,7 @@ def normalised(code: str) -> str:
 
 def is_excerpt(block: str, example: str) -> bool:
     position = 0
-    for piece in normalised(block).split("\n// ...\n"):
+    for piece in re.split(r"\n(?://|#) \.\.\.\n", normalised(block)):
         position = example.find(piece, position)
         if position < 0:
             return False
@@ -29,11 +29,11 @@ def is_excerpt(block: str, example: str) -> bool:
 
 
 def problems(root: Path) -> Iterator[str]:
-    examples = [normalised(path.read_text()) for path in root.glob("examples/**/*.[ch]pp")]
+    examples = [normalised(path.read_text()) for path in root.glob("examples/**/*.*")]
     for page in sorted([*root.glob("*.md"), *root.glob("docs/**/*.md")]):
         text = page.read_text()
         for block in CODE_BLOCK.finditer(text):
-            if block[1] in ("cpp", "c++") and not any(is_excerpt(block[2], one) for one in examples):
+            if block[1] in ("cpp", "c++", "python") and not any(is_excerpt(block[2], one) for one in examples):
                 line = text.count("\n", 0, block.start()) + 1
                 yield f"{page}:{line}: this code is in no file of examples/"
         for target in LINK.findall(re.sub(r"`[^`\n]*`", "", CODE_BLOCK.sub("", text))):

@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
 """Checks that each folder of the library includes only from the layers that it stands on, and that
-the tool, the plugin and the examples use public names only."""
+the tool, the plugin, the Python extension and the examples use public names only."""
 
 import re
 import sys
@@ -51,7 +51,7 @@ def problems(root: Path) -> Iterator[str]:
     library = root / "include/usbrdma"
     for header in sorted(library.rglob("*.[hi]pp")):
         yield from header_problems(library, header)
-    for source in sorted([*root.glob("apps/**/*.[ch]pp"), *root.glob("examples/**/*.[ch]pp")]):
+    for source in sorted([*root.glob("apps/**/*.[ch]pp"), *root.glob("examples/**/*.[ch]pp"), *root.glob("python/**/*.[ch]pp")]):
         for number, line in enumerate(source.read_text().splitlines(), 1):
             if re.search(r"\b(ur|usbrdma)::(\w+::)*detail\b", line):
                 yield f"{source}:{number}: uses a name that is not public"

@@ -6,7 +6,18 @@ Each call that waits, such as `peer.send(data)`, blocks with the GIL released. I
 
 from usbrdma import models
 from usbrdma._core import Reduce
-from usbrdma.channel import Access, Channel, Grant, Lane, Listener, Message, Options, Remote, connect, listen
+from usbrdma.channel import (
+    Access,
+    Channel,
+    Grant,
+    Lane,
+    Listener,
+    Message,
+    Options,
+    Remote,
+    connect,
+    listen,
+)
 from usbrdma.errors import Code, Error
 from usbrdma.group import Group, join
 from usbrdma.operation import Operation
