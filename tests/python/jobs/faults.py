@@ -1,5 +1,6 @@
 """Three ranks go through mistakes, faults and the ends of groups. Each step has a group of its own."""
 
+import atexit
 import contextlib
 import gc
 import os
@@ -130,7 +131,8 @@ def forked_workers_do_no_harm():
     if (child := os.fork()) == 0:
         with raises(Exception, "forked"):
             works()
-        raise SystemExit
+        atexit._run_exitfuncs()
+        os._exit(0)  # PyTorch's store hangs if a child destroys it.
     assert os.waitpid(child, 0)[1] == 0
     works()
 
