@@ -1,7 +1,7 @@
 """The process group: each of PyTorch's calls, as operations of a `usbrdma.Group`."""
 
 # PyTorch's stubs overload these methods in ways that no Python method can.
-# mypy: disable-error-code="override"
+# mypy: disable-error-code="override, assignment"
 
 import functools
 import itertools
@@ -29,12 +29,13 @@ _FINISHED = Finished()
 _USER_TAGS = 2**32  # PyTorch's tags are 32-bit integers. Those above are the monitored barriers'.
 
 
-def _only(items: Sequence[T] | T) -> T:
-    if not isinstance(items, list | tuple):
-        return items  # type: ignore[return-value]
+def _only(items: Sequence[T]) -> T:
+    """The methods of PyTorch's own groups also take a tensor in place of a list of one."""
+    if type(items) is not list and isinstance(items, Tensor):
+        return items
     if len(items) != 1:
         raise ValueError(f"usbrdma takes one tensor from each rank, not {len(items)}")
-    return items[0]  # type: ignore[no-any-return]
+    return items[0]
 
 
 def _reduce_op(opts: Any) -> Any:

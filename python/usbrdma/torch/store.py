@@ -12,6 +12,7 @@ from collections.abc import Callable
 from datetime import timedelta
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from usbrdma import _core
 from usbrdma.channel import DEFAULTS
@@ -28,7 +29,7 @@ class JoinEnded(Exception):
 class Rounds:
     """All-gathers through a store. It polls, since a wait in the store ignores Ctrl-C."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, seconds: float, has_ended: Callable[[], bool]) -> None:
+    def __init__(self, store: Store, rank: int, size: int, seconds: float, has_ended: Callable[[], bool]) -> None:
         self._store = store
         self._rank = rank
         self._size = size
@@ -85,16 +86,16 @@ class Rounds:
         return f"usbrdma: {who} of {self._size} did not {step} within {self._seconds:g} s"
 
 
-def _address_of(store: dist.Store) -> str:
+def _address_of(store: Store) -> str:
     """An address that every rank reaches, which shows each its own routed address."""
-    while isinstance(store, dist.PrefixStore):
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
-    if not isinstance(store, dist.TCPStore) or os.environ.get("USBRDMA_COORDINATOR"):
+    if not isinstance(store, TCPStore) or os.environ.get("USBRDMA_COORDINATOR"):
         return ""
     return f"[{store.host}]:{store.port}" if ":" in store.host else f"{store.host}:{store.port}"
 
 
-def join_through(store: dist.Store, rank: int, size: int, timeout: timedelta, collective_timeout: float | None) -> Group:
+def join_through(store: Store, rank: int, size: int, timeout: timedelta, collective_timeout: float | None) -> Group:
     seconds = timeout.total_seconds()
     # This side of the exchange can name the missing ranks, so its time is up first.
     limit = None if os.environ.get("USBRDMA_JOIN_TIMEOUT_MS") else milliseconds(seconds + 1)

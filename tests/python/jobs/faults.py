@@ -155,10 +155,11 @@ for step in [
     step()
     dist.destroy_process_group()
 
-if RANK == 0:
-    with raises(dist.DistStoreError, "rank 1, rank 2 of 3 did not arrive"):
-        dist.init_process_group("usbrdma", store=store, rank=RANK, world_size=3, timeout=SHORT)
-meet("failed", range(2))
+for turn, missing in enumerate(["rank 1, rank 2", "rank 2"]):
+    if turn == RANK:
+        with raises(dist.DistStoreError, f"{missing} of 3 did not arrive"):
+            dist.init_process_group("usbrdma", store=store, rank=RANK, world_size=3, timeout=SHORT)
+    meet(f"failed {turn}", range(2))
 
 # What a rank sends just before it exits arrives, with no destroy_process_group.
 dist.init_process_group("usbrdma", store=store, rank=RANK, world_size=2)
