@@ -20,7 +20,8 @@ class rank final : relay::router_host, immovable {
  public:
   rank(stage& world, const relay::cost_table& costs, rank_id self) : world_(&world), self_(self) {
     router_.emplace(static_cast<relay::router_host&>(*this), world.now, costs, self);
-    for (rank_id far = 0; far < costs.size(); ++far) channels_.emplace_back(*this, far);
+    for (std::size_t far = 0; far < costs.size(); ++far)
+      channels_.emplace_back(*this, static_cast<rank_id>(far));
     router_->start();
     wake();
   }

@@ -85,9 +85,10 @@ void disturb(sim::job& run) {
 /// Afterwards exactly the channels between different parts have ended, and the others deliver.
 void check_outcome(sim::job& run) {
   run.world.run_for(sim::peer_timeout * 3 / 2);
-  for (rank_id near = 0; near < run.ranks.size(); ++near) {
+  const auto size = static_cast<rank_id>(run.ranks.size());
+  for (rank_id near = 0; near < size; ++near) {
     const std::vector<bool> joined = part_of(run, near);
-    for (rank_id far = 0; far < run.ranks.size() && !run.ranks[near].is_dead; ++far) {
+    for (rank_id far = 0; far < size && !run.ranks[near].is_dead; ++far) {
       if (far == near) continue;
       const ur::detail::engine& channel = run.ranks[near].channel(far);
       INFO("from ", near, " to ", far, ": ", channel.cause());
