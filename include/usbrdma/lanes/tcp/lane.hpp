@@ -201,6 +201,7 @@ class tcp_lane final : public lane, source, readiness_listener, tcp_batch::reade
     for (int round = 0; round < reads_per_poll; ++round) {
       const bytes direct = sink_->landing();
       if (!socket_) return true;
+      awaits_payload_ = !direct.empty();
       const bytes staged =
           in_bulk_ ? batch_->staging().first(look_ahead_in_bulk) : batch_->staging();
       const ssize_t result = receive(direct, staged);
@@ -220,6 +221,8 @@ class tcp_lane final : public lane, source, readiness_listener, tcp_batch::reade
     }
     return true;
   }
+
+  bool is_paced() const noexcept override { return awaits_payload_; }
 
   int socket() const noexcept override { return socket_.get(); }
 
@@ -263,6 +266,7 @@ class tcp_lane final : public lane, source, readiness_listener, tcp_batch::reade
   time_point last_poll_;
   int send_error_ = 0;
   bool in_bulk_ = false;
+  bool awaits_payload_ = false;
   double capacity_ = 0;  // Zero until it is known.
   held_send held_{*this};
 };

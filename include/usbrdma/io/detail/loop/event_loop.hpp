@@ -2,6 +2,7 @@
 
 // The event loop behind a `context`, and the interfaces by which lanes and sockets attach to it.
 
+#include <sched.h>
 #include <sys/eventfd.h>
 
 #include <algorithm>
@@ -184,7 +185,10 @@ class event_loop final : public scheduler, readiness_listener {
       return true;
     }
     if (now_ - idle.since < spin_.base() || now_ < awake_until_) return true;
-    if (idle.waiting_since != never && spin_.worth_spinning(idle.waiting_since, now_)) return true;
+    if (idle.waiting_since != never && spin_.worth_spinning(idle.waiting_since, now_)) {
+      offer_processor();
+      return true;
+    }
     idle.passes = 0;
     return false;
   }
@@ -291,6 +295,16 @@ class event_loop final : public scheduler, readiness_listener {
     return true;
   }
 
+  /// The scheduler lets a thread that spins finish its time slice, although the rank that it waits
+  /// for may be next in line. A yield ends that, and shows whether anyone was waiting.
+  void offer_processor() noexcept {
+    if (now_ - last_yield_ < spin_.base()) return;
+    const time_point before = clock::now();
+    ::sched_yield();
+    last_yield_ = now_ = clock::now();
+    if (now_ - before > spin_.base()) spin_.on_preemption(now_);
+  }
+
   /// False if there is work already.
   bool arm_everything() noexcept {
     return sources_.arm_all() && !has_ready() && flushers_.empty() && begin_sleep();
@@ -337,6 +351,7 @@ class event_loop final : public scheduler, readiness_listener {
   descriptor wakeup_event_;
   interest wakeup_interest_;
   spin_policy spin_;
+  time_point last_yield_;
   time_point awake_until_;
   bool after_foreign_wait_ = false;
   time_point now_ = clock::now();

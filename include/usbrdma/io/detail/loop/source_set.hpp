@@ -20,6 +20,10 @@ class source : public list_node<source> {
   /// Arranges to be activated by the next event. False if there is work already.
   virtual bool arm() noexcept = 0;
 
+  /// Whether it is in the middle of input that comes at the wire's pace. Polling cannot hurry that,
+  /// and on a crowded machine it takes time from the other ranks.
+  virtual bool is_paced() const noexcept { return false; }
+
  protected:
   ~source() = default;
 
@@ -101,7 +105,8 @@ class source_set : immovable {
     constexpr std::size_t few = 4;
     const bool has_pauses = is_paused() || waits_ - last_paused_wait_ <= few;
     const bool is_in_use = waits_ - input.last_wait_ <= few && count_ <= 2 * few;
-    if (spin_->adapts() && has_pauses && is_in_use) return 2 * spin_policy::longest_spin;
+    if (spin_->adapts() && has_pauses && is_in_use && !input.is_paced())
+      return 2 * spin_policy::longest_spin;
     return spin_->base();
   }
 
