@@ -14,12 +14,13 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import AllreduceOptions
 
 from usbrdma import _core
 from usbrdma.channel import ALL_BITS
 from usbrdma.errors import Error
 from usbrdma.group import Group
-from usbrdma.torch.staging import Copies, copy_back, reduction, source, target, updated
+from usbrdma.torch.staging import PLAIN_REDUCTIONS, Copies, copy_back, reduction, source, target, updated
 from usbrdma.torch.work import Finished, InFlight, Receive, Work, translate
 
 T = TypeVar("T")
@@ -122,8 +123,21 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    @_collective()
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
+        # A token takes some ninety of these, and helpers would double their time in Python.
+        if type(opts) is AllreduceOptions and not opts.asyncOp and len(tensors) == 1 and not self._in_flight.staged:
+            tensor = tensors[0]
+            plain = PLAIN_REDUCTIONS.get((hash(opts.reduceOp), tensor.dtype))
+            if plain and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg() and (address := tensor.data_ptr()):
+                try:
+                    self._core.all_reduce(_core.Memory(tensor, address, tensor.numel(), plain[1]), plain[0]).run()
+                except Error as error:
+                    raise translate(error) from error
+                return _FINISHED
+        return self._allreduce_any(tensors, opts)
+
+    @_collective()
+    def _allreduce_any(self, tensors: list[Tensor], opts: Any) -> dist.Work:
         tensor = _only(tensors)
         op = reduction(_reduce_op(opts), tensor)
         if tensor.is_sparse:
