@@ -59,11 +59,10 @@ def decode(folder: str, tokens: int) -> dict[str, float]:
 
     models: Any = AutoModelForCausalLM
     shape: Any = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 8, "num_attention_heads": 8}
-    own = f"{folder}/{dist.get_rank()}"
     torch.manual_seed(0)
-    whole = models.from_config(LlamaConfig(**shape))
-    whole.save_pretrained(own)
-    model = models.from_pretrained(own, distributed_config=DistributedConfig(tp_size=dist.get_world_size()))
+    models.from_config(LlamaConfig(**shape)).save_pretrained(folder)  # Only rank 0 writes.
+    dist.barrier()
+    model = models.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=dist.get_world_size()))
     prompt = torch.tensor([[1, 5, 9, 2]])
     model.generate(prompt, min_new_tokens=8, max_new_tokens=8, do_sample=False)
     start = time.perf_counter()
