@@ -20,7 +20,15 @@ from usbrdma import _core
 from usbrdma.channel import ALL_BITS
 from usbrdma.errors import Error
 from usbrdma.group import Group
-from usbrdma.torch.staging import PLAIN_REDUCTIONS, Copies, copy_back, reduction, source, target, updated
+from usbrdma.torch.staging import (
+    PLAIN_REDUCTIONS,
+    Copies,
+    copy_back,
+    reduction,
+    source,
+    target,
+    updated,
+)
 from usbrdma.torch.work import Finished, InFlight, Receive, Work, translate
 
 T = TypeVar("T")
@@ -124,7 +132,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._description = description
 
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
-        # A token takes some ninety of these, and helpers would double their time in Python.
+        # A token takes some ninety of these, and the general path takes half as long again.
         if type(opts) is AllreduceOptions and not opts.asyncOp and len(tensors) == 1 and not self._in_flight.staged:
             tensor = tensors[0]
             plain = PLAIN_REDUCTIONS.get((hash(opts.reduceOp), tensor.dtype))
