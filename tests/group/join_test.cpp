@@ -40,6 +40,7 @@ std::string topology_text(const ur::topology& map) {
 ur::task<> misreport_rate(ur::context& ctx, const ur::detail::join_settings& self,
                           ur::detail::bootstrap& all, ur::detail::rank_info own) {
   using namespace ur::detail;
+  own.local = true;
   co_await all.resolve_coordinator();
   const per_rank<std::string> infos = co_await all.all_gather(own.encode());
   const rank_info first = rank_info::decode(infos[0]);
