@@ -8,6 +8,7 @@
 
 #include <usbrdma/channel/detail/heartbeat/absence_warning.hpp>
 #include <usbrdma/channel/detail/heartbeat/set.hpp>
+#include <usbrdma/channel/detail/heartbeat/silence_warning.hpp>
 #include <usbrdma/channel/detail/lane_table.hpp>
 #include <usbrdma/channel/detail/setup/handshake.hpp>
 #include <usbrdma/channel/detail/stall_detector.hpp>
@@ -136,6 +137,9 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
     if (has_ended()) return;
     heartbeats_.on_tick();
     absence_warning_.check(protocol(), peer_name_);
+    // A relayed channel is silent while it is unused, and its links have warnings of their own.
+    if (!lanes_.all().empty())
+      silence_warning_.check(protocol().peer_silence(), settings_.peer_timeout, peer_name_);
     stalls_.check(protocol(), loop().now());
     if (watcher_) watcher_->on_tick();
   }
@@ -217,6 +221,7 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
   std::shared_ptr<void> kept_;
   std::optional<std::string> note_;
   absence_warning absence_warning_{settings_.peer_timeout};
+  silence_warning silence_warning_;
   std::string obstacle_;
   stall_detector stalls_{settings_.peer_timeout};
   std::shared_ptr<channel_watcher> watcher_;  // Before `driver_`, whose relay lanes refer to it.

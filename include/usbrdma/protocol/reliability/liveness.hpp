@@ -80,7 +80,8 @@ class liveness {
     if (now - std::max(last_lane_, last_vouched_) >= timeout_) return verdict::laneless;
     const time_point last_chance = last_sign_ + (timeout_ * 9 / 10);
     const bool is_last = now >= last_chance && last_redial_ < last_chance;
-    const bool is_due = now - std::max(last_sign_, last_redial_) >= timeout_ * 3 / 10;
+    const bool is_due = now - std::max(last_sign_, last_redial_) >=
+                        std::min(timeout_ * 3 / 10, longest_redial_pause);
     if (!is_last && !is_due) return verdict::alive;
     last_redial_ = now;
     return is_last ? verdict::redial : verdict::suspect;
@@ -88,6 +89,7 @@ class liveness {
 
  private:
   static constexpr duration exit_grace = std::chrono::milliseconds(100);
+  static constexpr duration longest_redial_pause = std::chrono::seconds(3);
 
   duration timeout_;
   duration heartbeat_;
