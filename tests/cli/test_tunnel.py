@@ -12,6 +12,19 @@ from collections.abc import Callable
 from tool import PATIENCE, Hosts, Running, ToolTest
 
 TCP = {"USBRDMA_LANES": "tcp"}
+# Prints the fewest bytes that this host's cables received while it waited for an answer.
+BYTES_DURING_AN_ANSWER = """
+import socket
+def received():
+    return sum(int(line.split()[1]) for line in open("/proc/net/dev") if "cable" in line)
+def ask():
+    with socket.create_connection(("127.0.0.1", 9000)) as connection:
+        before = received()
+        connection.sendall(b"GET /answer HTTP/1.0\\r\\n\\r\\n")
+        assert len(connection.makefile("rb").read()) > 100_000
+        return received() - before
+print(min(ask() for _ in range(9)))
+"""
 
 
 def read_to_end(connection: socket.socket) -> bytes:
@@ -218,8 +231,9 @@ class OverCables(ToolTest):
         self.bed: Hosts = self.hosts("up", "80mbit", "80mbit", "80mbit")
         self.start("tunnel", "--serve", "0.0.0.0:7490", "--to", "127.0.0.1:8000", "--no-key",
                    prefix=self.bed.on(1)).expect("^serving")
-        self.start("tunnel", "--listen", "127.0.0.1:9000", "--via", "10.88.0.2:7490",
-                   prefix=self.bed.on(0)).expect("^connected")
+        self.head = self.start("tunnel", "--listen", "127.0.0.1:9000", "--via", "10.88.0.2:7490",
+                               prefix=self.bed.on(0))
+        self.head.expect("^connected")
 
     def launch(self, host: int, *command: object) -> Running:
         running = Running([*self.bed.on(host), *map(str, command)], {})
@@ -242,6 +256,36 @@ class OverCables(ToolTest):
         self.wait_for_traffic(sender, 1, 2)
         self.bed("plug", 0)
         self.wait_for_traffic(sender, 0, 1, 2)
+
+    def serve_files(self, **sizes: int) -> None:
+        folder = self.folder()
+        for name, size in sizes.items():
+            with (folder / name).open("wb") as file:
+                file.truncate(size)
+        self.launch(1, sys.executable, "-u", "-m", "http.server", "--bind", "127.0.0.1", "--directory",
+                    folder, 8000).expect("^Serving")
+
+    def fetch(self, name: str) -> Running:
+        return self.launch(0, "curl", "--silent", "--fail", "--noproxy", "*", "--output", "/dev/null",
+                           "--write-out", "%{size_download}", f"http://127.0.0.1:9000/{name}")
+
+    def test_an_answer_overtakes_the_window_of_a_download(self) -> None:
+        self.serve_files(model=1 << 32, answer=100_000)
+        self.fetch("model")
+        self.wait_for_traffic(1, 0, 1, 2)
+        overtaken = self.launch(0, sys.executable, "-c", BYTES_DURING_AN_ANSWER).wait()
+        self.assertLess(int(overtaken.stdout), 2_000_000, overtaken.stderr)
+
+    def test_a_connection_outlasts_eleven_silent_seconds_with_a_warning(self) -> None:
+        self.serve_files(model=30_000_000)
+        download = self.fetch("model")
+        self.wait_for_traffic(1, 0, 1, 2)
+        for change in ("mute", "plug"):
+            time.sleep(11 if change == "plug" else 0)
+            for cable in range(3):
+                self.bed(change, cable)
+        self.assertEqual(download.wait().stdout, "30000000")
+        self.assertRegex(self.head.stop().stderr, "nothing has been heard from .* for 5 s")
 
     def test_iperf3_keeps_its_connections(self) -> None:
         server = self.launch(1, "iperf3", "--server", "--one-off", "--bind", "127.0.0.1", "--port", 8000,

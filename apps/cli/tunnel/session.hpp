@@ -61,7 +61,7 @@ class session {
  private:
   static constexpr std::size_t max_streams = 4096;
 
-  outbox out() const noexcept { return {*peer_, *tasks_}; }
+  outbox out() noexcept { return {*peer_, *tasks_, large_frames_}; }
 
   /// A large frame moves only once a receive is posted for it, so a whole window's worth are.
   ur::task<> receive_all(ur::scope& tasks) {
@@ -127,6 +127,7 @@ class session {
   ur::channel* peer_;
   ur::scope* tasks_ = nullptr;
   std::optional<std::string> target_;
+  std::size_t large_frames_ = 0;
   std::map<std::uint64_t, stream> streams_;
 };
 

@@ -62,6 +62,17 @@ class stream {
 
  private:
   static constexpr std::uint32_t credit_batch = window / 4;
+  /// As many small frames as the credit allows at once.
+  static constexpr std::size_t longest_answer =
+      (window - credit_batch) * (small_frame - sizeof(header));
+
+  /// A large frame waits for a receive, behind those of any download on the same channel. So beside
+  /// one, a burst starts in small frames, which do not. Its first read may wait until a download
+  /// has begun, so that is always small.
+  std::span<std::byte> room_in(frame& data) const noexcept {
+    const bool is_small = burst_ == 0 || (burst_ < longest_answer && out_.carries_bulk());
+    return is_small ? data.payload().first(small_frame - sizeof(header)) : data.payload();
+  }
 
   ur::task<> read_from(ur::socket& socket, ur::scope& tasks) {
     std::uint32_t credit = 0;
@@ -76,7 +87,9 @@ class stream {
         credit = std::get<0>(woken).value().value();
       }
       frame data(*pool_);
-      const std::size_t count = co_await socket.recv_some(data.payload());
+      const std::span<std::byte> room = room_in(data);
+      const std::size_t count = co_await socket.recv_some(room);
+      burst_ = count < room.size() ? 0 : burst_ + count;
       // A reset also reads as the end, if the writer met it first. Then this wait is cancelled.
       if (count == 0) co_await ctx_->sleep(std::chrono::seconds(0));
       data.set_head({id_, header::kind::data, number});
@@ -116,6 +129,7 @@ class stream {
   std::stop_source stop_;
 
   ur::task_queue<std::uint32_t> grants_{window};
+  std::size_t burst_ = 0;  // The bytes read since the socket was last emptied.
   bool read_all_ = false;
 
   std::array<std::optional<frame>, window> early_;

@@ -103,18 +103,26 @@ class frame {
 /// ends, so nothing is ever cancelled half way.
 class outbox {
  public:
-  outbox(ur::channel& peer, ur::scope& tasks) : peer_(&peer), tasks_(&tasks) {}
+  /// `large_frames` counts those that are on their way, for all streams of the channel.
+  outbox(ur::channel& peer, ur::scope& tasks, std::size_t& large_frames)
+      : peer_(&peer), tasks_(&tasks), large_frames_(&large_frames) {}
+
+  bool carries_bulk() const noexcept { return *large_frames_ > 0; }
 
   void send(const header& bare) { tasks_->spawn(peer_->send_value(bare, small_tag)); }
   void send(frame data) { tasks_->spawn(deliver(std::move(data))); }
 
  private:
   ur::task<> deliver(frame data) {
-    co_await peer_->send(data.bytes(), data.bytes().size() <= small_frame ? small_tag : large_tag);
+    if (data.bytes().size() <= small_frame) co_return co_await peer_->send(data.bytes(), small_tag);
+    ++*large_frames_;
+    co_await peer_->send(data.bytes(), large_tag);  // A failure ends the whole session.
+    --*large_frames_;
   }
 
   ur::channel* peer_;
   ur::scope* tasks_;
+  std::size_t* large_frames_;
 };
 
 inline void expect(bool holds, const char* what) {
