@@ -21,6 +21,7 @@ enum class status : int {
 
 inline constexpr std::size_t handle_size = 128;
 inline constexpr std::size_t max_requests = 32;
+inline constexpr std::size_t max_group = 8;  // The buffers of one receive.
 inline constexpr std::size_t max_message = std::size_t{1} << 30;
 inline constexpr int host_memory = 1;
 

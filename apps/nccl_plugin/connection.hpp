@@ -3,20 +3,26 @@
 // What the host's threads and the plugin's loop share: connections, their requests, and listeners.
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <deque>
-#include <limits>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
 #include <stop_token>
+#include <vector>
 
 #include "report.hpp"
 
 namespace nccl {
+
+/// One message of a request.
+struct part {
+  std::span<std::byte> buffer;  // Once it is done, what the message filled.
+  std::uint16_t host_tag;
+  const void* registration;
+};
 
 /// One `isend` or `irecv`. Its non-atomic members belong to the loop while it is pending, and
 /// otherwise to the host.
@@ -30,8 +36,7 @@ struct request {
   }
 
   std::atomic<stage> now = stage::free;
-  std::atomic<const void*> registration = nullptr;
-  std::span<std::byte> buffer;  // Once it is done, the part that the message filled.
+  std::vector<part> parts;
   status outcome = status::success;
 };
 
@@ -41,23 +46,26 @@ class peer;
 struct connection : std::enable_shared_from_this<connection> {
   enum class role { sender, receiver };
 
-  explicit connection(role side) : side(side) {}
+  explicit connection(role side)
+      : side(side), requests(side == role::sender ? max_requests * max_group : max_requests) {}
 
   /// Null if every request is in use.
-  request* claim(std::span<std::byte> buffer, const void* registration) noexcept {
+  request* claim(std::span<const part> parts) {
+    const std::lock_guard lock(claiming);
     for (request& each : requests) {
-      auto expected = request::stage::free;
-      if (!each.now.compare_exchange_strong(expected, request::stage::pending)) continue;
-      each.buffer = buffer;
-      each.registration = registration;
+      if (each.now.load(std::memory_order_acquire) != request::stage::free) continue;
+      each.parts.assign(parts.begin(), parts.end());
+      each.now = request::stage::pending;
       return &each;
     }
     return nullptr;
   }
 
-  bool is_using(const void* registration) const noexcept {
+  bool is_using(const void* registration) {
+    const std::lock_guard lock(claiming);
     return std::ranges::any_of(requests, [&](const request& each) {
-      return each.now == request::stage::pending && each.registration == registration;
+      return each.now == request::stage::pending &&
+             std::ranges::count(each.parts, registration, &part::registration) > 0;
     });
   }
 
@@ -76,21 +84,20 @@ struct connection : std::enable_shared_from_this<connection> {
   }
 
   const role side;
-  std::array<request, max_requests> requests;
+  std::vector<request> requests;
+  std::mutex claiming;
   std::atomic<bool> opened = false;
   std::atomic<status> failure = status::success;
   std::shared_ptr<connection> hosts_reference;  // From `connect` or `accept` until it is closed.
 
-  // Only the loop's thread uses the members below.
+  // Only the loop changes the members below.
   std::shared_ptr<peer> via;
-  std::uint32_t id = 0;       // The sender chooses it.
-  std::uint64_t started = 0;  // The count of messages, which are numbered from zero.
+  std::uint32_t id = 0;                            // The sender chooses it.
+  std::map<std::uint16_t, std::uint32_t> started;  // The count of messages with each host tag.
   std::size_t running = 0;
   std::stop_source stop;
   bool abandoned = false;  // Whether this end has given up.
   bool peer_has_closed = false;
-  std::uint64_t sent_in_all = 0;  // Known to a receiver once the peer has closed.
-  std::uint64_t first_missed = std::numeric_limits<std::uint64_t>::max();
 };
 
 using shared_connection = std::shared_ptr<connection>;

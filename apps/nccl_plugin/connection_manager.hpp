@@ -39,6 +39,13 @@ class connection_manager {
     co_await ur::with_scope(accept_all);
   }
 
+  ur::task<> flush_all() {
+    std::vector<ur::task<>> flushes;
+    flushes.reserve(peers_.size());
+    for (const auto& [process_id, other] : peers_) flushes.push_back(other->flush());
+    co_await ur::when_all(std::move(flushes));
+  }
+
   /// Starts to connect `sender`, which later becomes either opened or failed.
   void connect(const shared_connection& sender, const handle& target) {
     if (const auto known = peers_.find(target.process_id()); known != peers_.end()) {

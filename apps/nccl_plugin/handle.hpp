@@ -16,7 +16,7 @@
 namespace nccl {
 
 /// The version of the handle and of all messages between two plugins.
-inline constexpr std::uint8_t wire_version = 1;
+inline constexpr std::uint8_t wire_version = 2;
 
 class handle {
  public:

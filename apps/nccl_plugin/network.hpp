@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <fstream>
 #include <memory>
 #include <set>
 #include <sstream>
@@ -16,7 +15,9 @@
 
 #include <usbrdma/io/addresses.hpp>
 #include <usbrdma/verbs/device.hpp>
+#include <usbrdma/verbs/options.hpp>
 
+#include "link_speeds.hpp"
 #include "report.hpp"
 
 namespace nccl {
@@ -105,6 +106,7 @@ inline std::vector<local_address> local_addresses() {
 class network {
  public:
   network() {
+    ur::verbs::set_fallback_variables({"NCCL_IB_GID_INDEX", "NCCL_IB_TC", "NCCL_IB_SL"});
     const auto allowed = [this](const std::string& name) { return interfaces_.allows(name); };
     if (std::ranges::none_of(interface_names(), allowed)) {
       throw fault(status::invalid_usage, "NCCL_SOCKET_IFNAME is '" +
@@ -115,7 +117,7 @@ class network {
 
   /// For `channel_options::lanes`: USBRDMA_LANES, with a bare `tcp` or `verbs` narrowed.
   std::string lanes() const {
-    if (!interfaces_.is_set() && !devices_.is_set()) return "";
+    if (!interfaces_.is_set() && !devices_.is_set() && allows_rdma_) return "";
     std::vector<std::string> wanted = comma_list(variable("USBRDMA_LANES"));
     if (wanted.empty()) wanted = {"tcp", "verbs", "shm"};
     std::string list;
@@ -124,7 +126,8 @@ class network {
     }
     if (!list.empty()) return list;
     throw fault(status::invalid_usage,
-                "NCCL_IB_HCA leaves no RDMA device, and USBRDMA_LANES allows nothing else");
+                "NCCL_IB_HCA or NCCL_IB_DISABLE leaves no RDMA device, and USBRDMA_LANES allows "
+                "nothing else");
   }
 
   /// The addresses that a peer may dial first. By default they exclude the bridges of containers
@@ -137,18 +140,23 @@ class network {
     return found;
   }
 
-  /// The sum of the interfaces' speeds in Mb/s, from which the host chooses its algorithms.
+  /// The sum of the links' speeds in Mb/s. The host chooses its algorithms from it and `latency`.
   int speed() const {
     constexpr int when_unknown = 10'000;
-    std::set<std::string> names;
-    for (const local_address& each : addresses()) names.insert(each.interface);
-    int sum = 0;
-    for (const std::string& name : names) {
-      int rate = 0;
-      if (std::ifstream("/sys/class/net/" + name + "/speed") >> rate) sum += std::max(rate, 0);
+    link_speeds links;
+    for (const local_address& each : addresses()) links.add_interface(each.interface);
+    for (const ur::verbs::device_info& port : rdma_ports()) {
+      if (port.usb4) {
+        links.add_thunderbolt_cables();
+      } else {
+        links.add_rdma_port(port.name, port.port);
+      }
     }
-    return sum > 0 ? sum : when_unknown;
+    return links.total() > 0 ? links.total() : when_unknown;
   }
+
+  /// One way, in microseconds. No peer is known yet, so it is only typical of the kind of link.
+  float latency() const { return rdma_ports().empty() ? 25 : 8; }
 
  private:
   static std::vector<std::string> interface_names() {
@@ -162,8 +170,19 @@ class network {
     return names;
   }
 
+  std::vector<ur::verbs::device_info> rdma_ports() const {
+    const std::string allowed = lanes().empty() ? variable("USBRDMA_LANES") : lanes();
+    if (!allowed.empty() && allowed.find("verbs") == std::string::npos) return {};
+    std::vector<ur::verbs::device_info> ports = ur::verbs::device::list();
+    std::erase_if(ports, [this](const auto& port) {
+      return !port.problem.empty() || !devices_.allows(port.name);
+    });
+    return ports;
+  }
+
   std::set<std::string> narrow(const std::string& item) const {
     std::set<std::string> lanes;
+    if (item.starts_with("verbs") && !allows_rdma_) return lanes;
     if (item == "tcp" && interfaces_.is_set()) {
       lanes.insert("tcp:lo");  // The way to this machine's other ranks.
       for (const std::string& name : interface_names()) {
@@ -183,6 +202,7 @@ class network {
 
   name_filter interfaces_{variable("NCCL_SOCKET_IFNAME")};
   name_filter devices_{variable("NCCL_IB_HCA")};
+  bool allows_rdma_ = variable("NCCL_IB_DISABLE").find_first_not_of("0 ") == std::string::npos;
 };
 
 }  // namespace nccl

@@ -2,9 +2,10 @@
 
 // All the connections to one other process, over one channel. It runs on the plugin's loop.
 //
-// Every message has a tag of its own, made of its connection and its number. So a connection that
-// nobody reads holds up no other, and a cancelled message leaves a gap that no later one can fill.
-// Tag 0 carries the control messages that open and close connections.
+// Every message has a tag of its own, made of its connection, the host's tag, and its number among
+// those. So a connection that nobody reads holds up no other, a cancelled message leaves a gap that
+// no later one can fill, and a send goes to the oldest grouped receive that has room for the host's
+// tag. Tag 0 carries the control messages that open and close connections.
 
 #include <chrono>
 #include <map>
@@ -14,6 +15,7 @@
 #include <usbrdma/channel/channel.hpp>
 #include <usbrdma/core/scope.hpp>
 #include <usbrdma/core/stop.hpp>
+#include <usbrdma/core/when.hpp>
 #include <usbrdma/io/timeout.hpp>
 
 #include "connection.hpp"
@@ -46,13 +48,30 @@ class peer : public std::enable_shared_from_this<peer> {
   /// Asks for a connection to one of the peer's listeners.
   void open(const shared_connection& sender, std::uint64_t listener) {
     sender->via = shared_from_this();
-    sender->id = ++last_id_;
+    do {
+      last_id_ = (last_id_ % max_id) + 1;
+    } while (senders_.contains(last_id_));
+    sender->id = last_id_;
     senders_[sender->id] = sender;
     spawn(send_control({control_message::kind::open, sender->id, listener}));
   }
 
+  /// Any thread may call this. It runs the request until that first waits.
   void start(connection& owner, request& work) {
     tasks_->spawn(perform(owner.shared_from_this(), work));
+  }
+
+  /// A small send is done once it is copied, so this comes before the process may exit. A peer that
+  /// has let one flush time out is not waited for again.
+  ur::task<> flush() {
+    const std::shared_ptr<peer> kept = shared_from_this();
+    if (is_unresponsive_) co_return;
+    const ur::result<> flushed =
+        co_await ur::attempt(ur::with_timeout(channel_.flush(), flush_limit));
+    if (flushed || flushed.code() == ur::errc::closed || channel_.peer_has_left()) co_return;
+    is_unresponsive_ = true;
+    warn(
+        (std::string("the last messages may not have arrived: ") + flushed.error().what()).c_str());
   }
 
   /// Cancels a connection's requests, present and future, and lets the far end know.
@@ -69,7 +88,7 @@ class peer : public std::enable_shared_from_this<peer> {
   struct control_message {
     enum class kind : std::uint32_t {
       open,      // From a sender. The value is the listener.
-      finished,  // From a sender, as its last message. The value is how many messages it started.
+      finished,  // From a sender, as its last message.
       opened,    // From a receiver.
       rejected,  // From a receiver that has closed, or in place of `opened`.
     };
@@ -79,13 +98,14 @@ class peer : public std::enable_shared_from_this<peer> {
     std::uint64_t value;
   };
 
-  /// The send of a larger message completes only once the peer has it.
-  static constexpr std::size_t eager_limit = 65 << 10;
-  /// More messages than a channel holds for receives that are not posted.
-  static constexpr std::uint64_t most_unread = 1 << 16;
+  static constexpr std::chrono::seconds flush_limit{10};
+  static constexpr unsigned id_shift = 40;
+  static constexpr std::uint32_t max_id = (1U << 24) - 1;
 
-  static ur::tag tag_of(std::uint32_t id, std::uint64_t number) noexcept {
-    return ur::tag((std::uint64_t{id} << 32) | static_cast<std::uint32_t>(number));
+  /// The number wraps long after the message that last had it is done.
+  static ur::tag next_tag(connection& end, std::uint16_t host_tag) {
+    const std::uint32_t number = end.started[host_tag]++ & 0xff'ffff;
+    return ur::tag((std::uint64_t{end.id} << id_shift) | (std::uint64_t{host_tag} << 24) | number);
   }
 
   static shared_connection find(const std::map<std::uint32_t, shared_connection>& ends,
@@ -97,8 +117,7 @@ class peer : public std::enable_shared_from_this<peer> {
   void on(const control_message& message) {
     switch (message.what) {
       case control_message::kind::open: return admit(message.id, message.value);
-      case control_message::kind::finished:
-        return on_finished(find(receivers_, message.id), message.value);
+      case control_message::kind::finished: return on_finished(find(receivers_, message.id));
       case control_message::kind::rejected: return on_rejected(find(senders_, message.id));
       case control_message::kind::opened:
         if (const shared_connection sender = find(senders_, message.id)) sender->opened = true;
@@ -112,17 +131,16 @@ class peer : public std::enable_shared_from_this<peer> {
     const auto receiver = std::make_shared<connection>(connection::role::receiver);
     receiver->via = shared_from_this();
     receiver->id = id;
-    const bool wanted =
-        id != 0 && !receivers_.contains(id) && listeners_->offer(listener, receiver);
+    const bool wanted = id != 0 && id <= max_id && !receivers_.contains(id) &&
+                        listeners_->offer(listener, receiver);
     if (wanted) receivers_[id] = receiver;
     spawn(send_control(
         {wanted ? control_message::kind::opened : control_message::kind::rejected, id, 0}));
   }
 
-  void on_finished(const shared_connection& receiver, std::uint64_t count) {
+  void on_finished(const shared_connection& receiver) {
     if (!receiver) return;
     receiver->peer_has_closed = true;
-    receiver->sent_in_all = count;
     receiver->stop.request_stop();
     retire_if_idle(*receiver);
   }
@@ -138,18 +156,18 @@ class peer : public std::enable_shared_from_this<peer> {
   }
 
   ur::task<> perform(shared_connection end, request& work) {
-    const std::uint64_t number = end->started++;
     ++end->running;
     status outcome = status::success;
     try {
-      if (end->side == connection::role::sender) {
-        co_await send(*end, work.buffer, tag_of(end->id, number));
+      if (work.parts.size() == 1) {
+        co_await transfer(*end, work.parts[0]);
       } else {
-        const std::size_t length = co_await receive(*end, work.buffer, tag_of(end->id, number));
-        work.buffer = work.buffer.first(length);
+        std::vector<ur::task<>> all;
+        all.reserve(work.parts.size());
+        for (part& each : work.parts) all.push_back(transfer(*end, each));
+        co_await ur::when_all(std::move(all));
       }
     } catch (const std::exception& failure) {
-      end->first_missed = std::min(end->first_missed, number);
       outcome = status_of_failure(*end, failure);
     }
     work.finish(outcome);
@@ -157,23 +175,20 @@ class peer : public std::enable_shared_from_this<peer> {
     retire_if_idle(*end);
   }
 
-  ur::task<> send(connection& sender, std::span<std::byte> data, ur::tag label) {
-    co_await ur::with_stop_token(channel_.send(data, label), sender.stop.get_token());
-    if (data.size() > eager_limit) co_return;
-    // The host may exit as soon as a send is done, so by then the peer must have it. A peer that
-    // received it and exited at once fails the flush, but the send has succeeded.
-    const ur::result<> flushed =
-        co_await ur::attempt(ur::with_stop_token(channel_.flush(), sender.stop.get_token()));
-    if (flushed.code() == ur::errc::peer_lost && !channel_.peer_has_left()) flushed.value();
+  ur::task<> transfer(connection& end, part& message) {
+    const ur::tag label = next_tag(end, message.host_tag);
+    if (end.side == connection::role::receiver) {
+      const std::size_t length = co_await receive(end, message.buffer, label);
+      message.buffer = message.buffer.first(length);
+      co_return;
+    }
+    co_await ur::with_stop_token(channel_.send(message.buffer, label), end.stop.get_token());
   }
 
   ur::task<std::size_t> receive(connection& receiver, std::span<std::byte> buffer, ur::tag label) {
-    if (receiver.peer_has_closed && !receiver.abandoned) return take_if_there(buffer, label);
+    if (receiver.peer_has_closed && !receiver.abandoned)
+      return ur::with_timeout(channel_.recv(buffer, label), std::chrono::seconds(0));
     return ur::with_stop_token(channel_.recv(buffer, label), receiver.stop.get_token());
-  }
-
-  ur::task<std::size_t> take_if_there(std::span<std::byte> buffer, ur::tag label) {
-    return ur::with_timeout(channel_.recv(buffer, label), std::chrono::seconds(0));
   }
 
   status status_of_failure(connection& end, const std::exception& failure) {
@@ -188,25 +203,29 @@ class peer : public std::enable_shared_from_this<peer> {
   void retire_if_idle(connection& end) {
     if (!end.abandoned || end.running > 0) return;
     if (end.side == connection::role::sender) {
-      if (senders_.erase(end.id) > 0) spawn(finish(end.id, end.started));
+      if (senders_.erase(end.id) > 0) spawn(finish(end.id));
     } else if (end.peer_has_closed && receivers_.erase(end.id) > 0) {
-      spawn(drain(end.id, std::min(end.first_missed, end.started), end.sent_in_all));
+      spawn(drain(end.id));
     }
   }
 
   ur::task<> send_control(control_message message) { co_await channel_.send_value(message); }
 
   /// Flushes before it sends `finished`, so that no message arrives after that.
-  ur::task<> finish(std::uint32_t id, std::uint64_t count) {
+  ur::task<> finish(std::uint32_t id) {
     co_await channel_.flush();
-    const control_message last{control_message::kind::finished, id, count};
+    const control_message last{control_message::kind::finished, id, 0};
     co_await channel_.send_value(last);
   }
 
   /// Drops the messages that nobody received, since they hold credit that all connections share.
-  ur::task<> drain(std::uint32_t id, std::uint64_t first, std::uint64_t end) {
-    for (std::uint64_t number = first; number < std::min(end, first + most_unread); ++number) {
-      static_cast<void>(co_await ur::attempt(take_if_there({}, tag_of(id, number))));
+  ur::task<> drain(std::uint32_t id) {
+    const ur::tag_mask labels(ur::tag(std::uint64_t{id} << id_shift),
+                              ~std::uint64_t{0} << id_shift);
+    for (;;) {
+      const auto taken = co_await ur::attempt(
+          ur::with_timeout(channel_.recv(std::span<std::byte>(), labels), std::chrono::seconds(0)));
+      if (!taken && taken.code() != ur::errc::message_too_long) co_return;
     }
   }
 
@@ -221,6 +240,7 @@ class peer : public std::enable_shared_from_this<peer> {
   ur::scope* tasks_;
   accept_queues* listeners_;
   std::uint32_t last_id_ = 0;
+  bool is_unresponsive_ = false;
   std::map<std::uint32_t, shared_connection> senders_;
   std::map<std::uint32_t, shared_connection> receivers_;
 };

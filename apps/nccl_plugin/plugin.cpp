@@ -1,7 +1,10 @@
 // The two function tables that NCCL and RCCL look up, whose entries turn exceptions into statuses.
+#include <array>
 #include <atomic>
+#include <cstdlib>
 #include <memory>
 #include <mutex>
+#include <utility>
 
 #include "abi.hpp"
 #include "plugin_state.hpp"
@@ -44,7 +47,10 @@ status init(logger log) {
   return guarded([&] {
     const std::lock_guard lock(mutex);
     host_logger = log;
-    if (only_plugin == nullptr) only_plugin = new plugin_state;
+    if (only_plugin != nullptr) return;
+    only_plugin = new plugin_state;
+    if (std::atexit([] { guarded([] { the_plugin().flush_at_exit(); }); }) != 0)
+      throw std::bad_alloc();
   });
 }
 
@@ -60,10 +66,11 @@ status get_properties(int device, Properties* properties) {
     *properties = {};
     properties->name = plugin_name;
     properties->pointer_support = host_memory;
-    properties->speed = the_plugin().speed();
+    properties->speed = the_plugin().links().speed();
+    properties->latency = the_plugin().links().latency();
     properties->port = 1;
     properties->max_comms = 1 << 16;
-    properties->max_recvs = 1;
+    properties->max_recvs = max_group;
     if constexpr (std::is_same_v<Properties, properties_v11>) {
       properties->merged_count = 1;
       properties->max_p2p_bytes = max_message;
@@ -109,38 +116,47 @@ status dereg_mr(void* comm, void* memory) {
   });
 }
 
+/// A receive's size is only a capacity. Capping it keeps every length within `test`'s `int`.
 template <class Size>
-status start(void* comm, connection::role side, void* data, Size size, void* memory, void** made) {
+part part_of(void* data, Size size, int tag, const void* memory) {
+  require(std::cmp_greater_equal(size, 0), "a size is negative");
+  require(std::in_range<std::uint16_t>(tag), "a tag is not from 0 to 65535");
+  return {{static_cast<std::byte*>(data), std::min(static_cast<std::size_t>(size), max_message)},
+          static_cast<std::uint16_t>(tag),
+          memory};
+}
+
+status start(void* comm, connection::role side, std::span<const part> parts, void** made) {
+  connection& end = *static_cast<connection*>(comm);
+  require(end.side == side, "a connection carries messages one way only");
+  *made = plugin_state::start(end, parts);
+  return *made != nullptr ? status::success : end.failure.load();
+}
+
+template <class Size>
+status isend(void* comm, void* data, Size size, int tag, void* memory, void** made) {
   *made = nullptr;
   return guarded([&] {
-    connection& end = *static_cast<connection*>(comm);
-    require(end.side == side, "a connection carries messages one way only");
-    require(std::cmp_greater_equal(size, 0), "a size is negative");
-    // A receive's size is only a capacity. Capping it keeps every length within `test`'s `int`.
-    const std::size_t length = std::min(static_cast<std::size_t>(size), max_message);
-    require(side == connection::role::receiver || std::cmp_equal(size, length),
-            "isend: a message has at most 1 GiB");
-    const status state = end.failure;
-    if (state == status::success) {
-      *made = the_plugin().start(end, {static_cast<std::byte*>(data), length}, memory);
-    }
-    return state;
+    require(std::cmp_less_equal(size, max_message), "isend: a message has at most 1 GiB");
+    const part message = part_of(data, size, tag, memory);
+    return start(comm, connection::role::sender, std::span(&message, 1), made);
   });
 }
 
-// The host's tag only chooses among grouped receives, and `max_recvs` is 1.
 template <class Size>
-status isend(void* comm, void* data, Size size, int /*tag*/, void* memory, void** made) {
-  return start(comm, connection::role::sender, data, size, memory, made);
-}
-
-template <class Size>
-status irecv(void* comm, int count, void** data, Size* sizes, int* /*tags*/, void** memories,
+status irecv(void* comm, int count, void** data, Size* sizes, int* tags, void** memories,
              void** made) {
   *made = nullptr;
-  if (count != 1) return guarded([] { require(false, "irecv: it takes one buffer at a time"); });
-  void* memory = memories != nullptr ? *memories : nullptr;
-  return start(comm, connection::role::receiver, *data, *sizes, memory, made);
+  return guarded([&] {
+    require(count > 0 && std::cmp_less_equal(count, max_group), "irecv: it takes 1 to 8 buffers");
+    std::array<part, max_group> room{};
+    const std::span parts = std::span(room).first(static_cast<std::size_t>(count));
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      parts[i] = part_of(data[i], sizes[i], tags != nullptr ? tags[i] : 0,
+                         memories != nullptr ? memories[i] : nullptr);
+    }
+    return start(comm, connection::role::receiver, parts, made);
+  });
 }
 
 status iflush(void* /*comm*/, int /*count*/, void** /*data*/, int* /*sizes*/, void** /*memories*/,
@@ -152,10 +168,15 @@ status iflush(void* /*comm*/, int /*count*/, void** /*data*/, int* /*sizes*/, vo
 status test(void* made, int* done, int* sizes) {
   request& work = *static_cast<request*>(made);
   *done = 0;
-  if (work.now.load(std::memory_order_acquire) != request::stage::done) return status::success;
+  const auto is_done = [&] {
+    return work.now.load(std::memory_order_acquire) == request::stage::done;
+  };
+  const status polled = is_done() ? status::success : guarded([] { the_plugin().make_progress(); });
+  if (!is_done()) return polled;
   if (work.outcome != status::success) return work.outcome;
   *done = 1;
-  if (sizes != nullptr) *sizes = static_cast<int>(work.buffer.size());
+  for (std::size_t i = 0; sizes != nullptr && i < work.parts.size(); ++i)
+    sizes[i] = static_cast<int>(work.parts[i].buffer.size());
   work.now.store(request::stage::free, std::memory_order_release);
   return status::success;
 }

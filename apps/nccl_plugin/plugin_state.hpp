@@ -1,19 +1,15 @@
 #pragma once
 
-// The plugin as the host's threads see it. They hand work to one thread of the plugin's own, whose
-// loop also keeps acknowledgements and failover going while the host is busy elsewhere.
+// The plugin as the host's threads see it. They run the loop themselves, in `isend`, `irecv` and
+// `test`. While they are busy elsewhere, the context's standby thread keeps transfers going.
 
-#include <sched.h>
+#include <unistd.h>
 
-#include <csignal>
-#include <future>
 #include <map>
 #include <mutex>
 #include <random>
-#include <thread>
 
-#include <usbrdma/auth/shared_key.hpp>
-
+#include "../common/engine_options.hpp"
 #include "connection_manager.hpp"
 
 namespace nccl {
@@ -22,28 +18,34 @@ struct listener {
   std::uint64_t id;
 };
 
-/// Memory that RDMA lanes use in place. Only the loop's thread makes and destroys the region.
+/// Memory that RDMA lanes use in place. Only the loop makes and destroys the region.
 using registration = std::shared_ptr<ur::region<std::byte>>;
 
 /// The only instance lasts as long as the process: version 8 has no call to end it.
 class plugin_state {
  public:
-  plugin_state() {
-    ur::channel_options options;
-    options.lanes = network_.lanes();
-    options.connect_timeout = setup_timeout;
-    options.authenticator = ur::auth::key_from_environment();
-    std::promise<void> started;
-    std::future<void> outcome = started.get_future();
-    std::thread(&plugin_state::run, this, std::move(options), std::move(started)).detach();
-    outcome.get();
+  plugin_state()
+      : options_(channel_options()),
+        ctx_(loop_options()),
+        listening_(listen_everywhere(ctx_, options_)),
+        port_(port_of(listening_.addresses().at(0))),
+        manager_(ctx_, options_, id_, listeners_),
+        running_(ctx_.start(manager_.run(listening_))) {
+    running_.on_done([this] { running_.get(); });  // It ends only by failing, which this logs.
     inform("listening on port " + std::to_string(port_));
   }
 
   plugin_state(const plugin_state&) = delete;
   plugin_state& operator=(const plugin_state&) = delete;
 
-  int speed() const { return network_.speed(); }
+  const network& links() const noexcept { return network_; }
+
+  /// One pass of the loop, which does not block.
+  void make_progress() { ctx_.poll(); }
+
+  void flush_at_exit() {
+    if (::getpid() == process_) ctx_.run(manager_.flush_all());
+  }
 
   listener* listen(void* handle_bytes) {
     auto made = std::make_unique<listener>(listener{random_number()});
@@ -66,7 +68,7 @@ class plugin_state {
     shared_connection& attempt = attempts_[key];
     if (!attempt) {
       attempt = std::make_shared<connection>(connection::role::sender);
-      ctx_->post([this, target, sender = attempt] { manager_->connect(sender, target); });
+      ctx_.post([this, target, sender = attempt] { manager_.connect(sender, target); });
     }
     if (!attempt->opened && attempt->failure == status::success) return status::success;
     shared_connection settled = std::move(attempt);
@@ -80,12 +82,17 @@ class plugin_state {
     return outcome;
   }
 
-  /// Null if the connection has all the requests that it can hold.
-  request* start(connection& end, std::span<std::byte> buffer, const void* memory) {
-    request* work = end.claim(buffer, memory);
+  /// Null if the connection has all the requests that it can hold. Hosts expect to learn of a
+  /// failure from `test`, so a connection that has failed still takes requests.
+  static request* start(connection& end, std::span<const part> parts) {
+    request* work = end.claim(parts);
     if (work == nullptr) return nullptr;
+    if (const status failure = end.failure; failure != status::success) {
+      work->finish(failure);
+      return work;
+    }
     try {
-      ctx_->post([&end, work] { end.via->start(end, *work); });
+      end.via->start(end, *work);
     } catch (...) {
       work->now = request::stage::free;
       throw;
@@ -95,19 +102,20 @@ class plugin_state {
 
   void close(connection& end) {
     cancel_requests(end);
+    if (end.side == connection::role::sender) ctx_.run(end.via->flush());
     release(std::move(end.hosts_reference));
   }
 
   registration* register_memory(std::span<std::byte> memory) {
     auto made = std::make_unique<registration>();
-    ctx_->post([this, memory, entry = made.get()] { *entry = region_over(memory); });
+    ctx_.post([this, memory, entry = made.get()] { *entry = region_over(memory); });
     return made.release();
   }
 
   /// The host frees a buffer straight after this, and only then closes the connection.
   void deregister_memory(connection& end, std::unique_ptr<registration> memory) {
     if (end.is_using(memory.get())) cancel_requests(end);
-    ctx_->post([memory = std::move(memory)] {});
+    ctx_.post([memory = std::move(memory)] {});
   }
 
  private:
@@ -122,15 +130,21 @@ class plugin_state {
     return pointer;
   }
 
-  /// The host polls in a thread of its own. Where CPUs are few, as when a launcher binds a rank to
-  /// one core, a loop that spins would keep that thread from seeing its result.
+  ur::channel_options channel_options() const {
+    ur::channel_options options = engine_options();
+    options.lanes = network_.lanes();
+    options.connect_timeout = setup_timeout;
+    return options;
+  }
+
   static ur::context_options loop_options() {
     ur::context_options options;
-    cpu_set_t allowed;
-    if (::sched_getaffinity(0, sizeof allowed, &allowed) == 0 && CPU_COUNT(&allowed) < 4) {
-      options.spin = {};
-    }
+    options.shared = true;
     return options;
+  }
+
+  static std::uint16_t port_of(const std::string& address) {
+    return static_cast<std::uint16_t>(std::stoi(address.substr(address.rfind(':') + 1)));
   }
 
   static ur::listener listen_everywhere(ur::context& ctx, const ur::channel_options& options) {
@@ -147,54 +161,38 @@ class plugin_state {
     std::erase_if(regions_, [](const auto& entry) { return entry.second.expired(); });
     registration::weak_type& known = regions_[{memory.data(), memory.size()}];
     registration shared = known.lock();
-    if (!shared) known = shared = std::make_shared<ur::region<std::byte>>(ctx_->adopt(memory));
+    if (!shared) known = shared = std::make_shared<ur::region<std::byte>>(ctx_.adopt(memory));
     return shared;
   }
 
-  /// The only call that blocks a host's thread. The loop ends the wait without needing the peer.
+  /// The loop ends the wait without needing the peer.
   void cancel_requests(connection& end) {
-    ctx_->post([&end] { end.via->abandon(end.shared_from_this()); });
+    ctx_.post([&end] { end.via->abandon(end.shared_from_this()); });
+    make_progress();
     end.wait_until_idle();
   }
 
-  /// A connection may be the last owner of a channel, which must end on the loop's thread.
+  /// A connection may be the last owner of a channel, so it ends inside the loop.
   void release(shared_connection end) {
-    ctx_->post([end = std::move(end)] {
+    ctx_.post([end = std::move(end)] {
       if (end->via) end->via->abandon(end);
     });
-  }
-
-  void run(const ur::channel_options& options, std::promise<void> started) noexcept {
-    sigset_t all;
-    std::optional<ur::context> ctx;
-    std::optional<ur::listener> listening;
-    std::optional<connection_manager> manager;
-    try {
-      if (::sigfillset(&all) != 0 || ::pthread_sigmask(SIG_SETMASK, &all, nullptr) != 0) {
-        throw fault(status::system_error, "cannot keep signals from the plugin's thread");
-      }
-      ctx_ = &ctx.emplace(loop_options());
-      const std::string address =
-          listening.emplace(listen_everywhere(*ctx, options)).addresses().at(0);
-      port_ = static_cast<std::uint16_t>(std::stoi(address.substr(address.rfind(':') + 1)));
-      manager_ = &manager.emplace(*ctx, options, id_, listeners_);
-    } catch (...) {
-      return started.set_exception(std::current_exception());
-    }
-    started.set_value();
-    ctx->run(manager->run(*listening));
   }
 
   const std::uint64_t id_ = random_number();
   const network network_;
   accept_queues listeners_;
-  std::uint16_t port_ = 0;
-  ur::context* ctx_ = nullptr;
-  connection_manager* manager_ = nullptr;
+  const pid_t process_ = ::getpid();
+  const ur::channel_options options_;
+  ur::context ctx_;
+  ur::listener listening_;
+  std::uint16_t port_;
+  connection_manager manager_;
   std::map<std::pair<std::byte*, std::size_t>, registration::weak_type> regions_;  // Loop only.
 
   std::mutex mutex_;
   std::map<std::pair<std::uint64_t, std::uint64_t>, shared_connection> attempts_;
+  ur::task_handle<> running_;
 };
 
 }  // namespace nccl

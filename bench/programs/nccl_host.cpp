@@ -1,8 +1,14 @@
 // Drives the NCCL plugin as a proxy thread does, between two processes, and prints JSON.
 //
 // usage: nccl_host LIBRARY stream|pingpong SECONDS RANK FOLDER
-// The ranks, 0 and 1, leave their handles for each other in FOLDER.
+//        nccl_host LIBRARY|ADDRESS BYTES SECONDS RANK FOLDER
+// The ranks, 0 and 1, leave their handles for each other in FOLDER. The second form times round
+// trips that are 300 µs apart, as in decoding. With rank 1's IPv4 address, they go over a bare
+// socket.
+#include <arpa/inet.h>
+#include <netinet/tcp.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -113,6 +119,11 @@ class rank {
     }
   }
 
+  /// As in NCCL, the receive is posted well before its message comes.
+  void expect() { expected_ = receive(0); }
+  std::size_t take() { return wait(expected_); }
+  void give(std::size_t size) { wait(net_.try_send(out_, buffer(1).first(size), out_memory_)); }
+
  private:
   std::span<std::byte> buffer(std::uint64_t number) {
     return std::span(memory_).subspan(number % depth * message_size, message_size);
@@ -130,7 +141,81 @@ class rank {
   void* in_;
   void* out_memory_;
   void* in_memory_;
+  void* expected_ = nullptr;
 };
+
+/// A connection on Reno that both ends spin on.
+class bare_socket {
+ public:
+  bare_socket(const char* host, bool is_first, std::size_t size) : memory_(size) {
+    sockaddr_in address{
+        .sin_family = AF_INET, .sin_port = htons(5300), .sin_addr = {}, .sin_zero = {}};
+    check(::inet_pton(AF_INET, host, &address.sin_addr) - 1);
+    const auto* generic = reinterpret_cast<const sockaddr*>(&address);
+    socket_ = check(::socket(AF_INET, SOCK_STREAM, 0));
+    const int yes = 1;
+    check(::setsockopt(socket_, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes));
+    check(::setsockopt(socket_, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes));
+    check(::setsockopt(socket_, IPPROTO_TCP, TCP_CONGESTION, "reno", 4));
+    if (is_first) {
+      poll([&] { return ::connect(socket_, generic, sizeof address) == 0; });
+    } else {
+      check(::bind(socket_, generic, sizeof address));
+      check(::listen(socket_, 1));
+      socket_ = check(::accept(socket_, nullptr, nullptr));
+    }
+  }
+
+  void expect() {}
+
+  std::size_t take() {
+    for (std::size_t done = 0; done < memory_.size();) {
+      const ssize_t count = ::recv(socket_, &memory_[done], memory_.size() - done, MSG_DONTWAIT);
+      if (count == 0) return 0;
+      if (count < 0 && errno == EAGAIN) ::sched_yield();
+      if (count > 0 || errno != EAGAIN) done += static_cast<std::size_t>(check(count));
+    }
+    return memory_.size();
+  }
+
+  void give(std::size_t size) {
+    if (size == 0) check(::shutdown(socket_, SHUT_WR));
+    if (size > 0) check(::send(socket_, memory_.data(), size, 0));
+  }
+
+ private:
+  template <class Result>
+  static Result check(Result result) {
+    if (result < 0) throw std::system_error(errno, std::system_category(), "the bare socket");
+    return result;
+  }
+
+  std::vector<std::byte> memory_;
+  int socket_;
+};
+
+template <class Link>
+void decode(Link& link, bool is_first, std::size_t size, seconds length) {
+  std::vector<double> times;
+  link.expect();
+  while (!is_first && link.take() > 0) {
+    link.give(size);
+    link.expect();
+  }
+  if (!is_first) return;
+  for (const steady::time_point start = steady::now(); steady::now() - start < length;) {
+    const steady::time_point due = steady::now() + std::chrono::microseconds(300);
+    while (steady::now() < due) continue;
+    const steady::time_point before = steady::now();
+    link.give(size);
+    if (link.take() != size) throw std::runtime_error("an answer has the wrong length");
+    if (before - start > warm_up) times.push_back(seconds(steady::now() - before).count());
+    link.expect();
+  }
+  link.give(0);
+  std::ranges::sort(times);
+  std::printf("{\"p50_seconds\": %.9f}\n", times.at(times.size() / 2));
+}
 
 }  // namespace
 
@@ -138,11 +223,18 @@ int main(int argc, char** argv) try {
   if (argc != 6) throw std::runtime_error("give LIBRARY stream|pingpong SECONDS RANK FOLDER");
   const seconds length = seconds(std::stod(argv[3])) + warm_up;
   const bool first = std::stoi(argv[4]) == 0;
+  if (argv[1][0] != '/') {
+    bare_socket link(argv[1], first, std::stoul(argv[2]));
+    decode(link, first, std::stoul(argv[2]), length);
+    return 0;
+  }
   rank me(argv[1], first ? 0 : 1, argv[5]);
   if (argv[2] == std::string_view("stream")) {
     first ? me.stream_in() : me.stream_out(length);
-  } else {
+  } else if (argv[2] == std::string_view("pingpong")) {
     first ? me.ping(length) : me.pong();
+  } else {
+    decode(me, first, std::stoul(argv[2]), length);
   }
 } catch (const std::exception& failure) {
   std::fprintf(stderr, "nccl_host: %s\n", failure.what());

@@ -4,7 +4,7 @@ import re
 import tempfile
 from typing import Any
 
-from harness import Failed, Row, Target, Trial
+from harness import Failed, Measure, Row, Target, Trial
 from peers import sockets
 
 CABLES = ["1gbit"] * 4
@@ -71,7 +71,29 @@ def plugin(trial: Trial) -> dict[str, float]:
     return {"Gb/s": stream["bytes"] * 8e-9 / stream["seconds"], **with_added_time(round_trip, bare)}
 
 
+DECODE_SIZES = {"64 B": 64, "16 KiB": 16 << 10, "128 KiB": 128 << 10}
+
+
+def decode_round_trips(through_plugin: bool) -> Measure:
+    def measure(trial: Trial) -> dict[str, float]:
+        program, times = trial.program("nccl_host"), {}
+        way = trial.build.target("apps/nccl_plugin/libnccl-net-usbrdma.so") if through_plugin else trial.bed.address(1)
+        for name, size in DECODE_SIZES.items():
+            with tempfile.TemporaryDirectory() as folder:
+                ranks = [trial.bed.start(rank, program, way, size, trial.seconds, rank, folder, pin=True,
+                                         env={"USBRDMA_LANES": "tcp"}) for rank in (0, 1)]
+                times[f"{name} µs"] = ranks[0].json()["p50_seconds"] * 1e6
+                ranks[1].wait()
+        return times
+
+    return measure
+
+
 ROWS = [
+    Row("engines/plugin-decode", "Round trips 300 µs apart through the NCCL plugin, on one open cable",
+        cables=["open"], seconds=0.5,
+        contenders={"plugin": decode_round_trips(True), "socket": decode_round_trips(False)},
+        targets=[Target("plugin", f"{name} µs", "<=", 1.25, ["socket"]) for name in DECODE_SIZES]),
     Row("engines/tunnel", "One iperf3 stream, and 64 B round trips, through the tunnel on 4 × 1 Gb/s",
         cables=CABLES, contenders={"tunnel": tunnel, "limit": sockets.limit},
         targets=[Target("tunnel", "Gb/s", ">=", 0.9, ["limit"])]),

@@ -85,10 +85,10 @@ class host {
     check((v8 ? v8->dereg_mr : v11->dereg_mr)(comm, memory), "deregMr");
   }
 
-  void* try_send(void* comm, std::span<std::byte> data, void* memory) const {
+  void* try_send(void* comm, std::span<std::byte> data, void* memory, int tag = 0) const {
     void* request = nullptr;
-    check(v8 ? v8->isend(comm, data.data(), static_cast<int>(data.size()), 0, memory, &request)
-             : v11->isend(comm, data.data(), data.size(), 0, memory, nullptr, &request),
+    check(v8 ? v8->isend(comm, data.data(), static_cast<int>(data.size()), tag, memory, &request)
+             : v11->isend(comm, data.data(), data.size(), tag, memory, nullptr, &request),
           "isend");
     return request;
   }

@@ -1,7 +1,10 @@
 plugin_tests = executable(
   'plugin',
   'plugin_test.cpp',
-  cpp_args: '-DPLUGIN="@0@"'.format(nccl_plugin.full_path()),
+  cpp_args: [
+    '-DPLUGIN="@0@"'.format(nccl_plugin.full_path()),
+    '-DRCCL_PLUGIN="@0@"'.format(rccl_plugin.full_path()),
+  ],
   include_directories: '../../apps/nccl_plugin',
   dependencies: [test_support, dependency('dl')],
 )
@@ -9,7 +12,7 @@ test(
   'nccl plugin',
   plugin_tests,
   args: '--test-suite-exclude=soft-roce',
-  depends: nccl_plugin,
+  depends: [nccl_plugin, rccl_plugin],
   suite: 'threads',
 )
 test(

@@ -1,5 +1,6 @@
 #include <fstream>
 
+#include "link_speeds.hpp"
 #include "ranks.hpp"
 
 namespace {
@@ -32,7 +33,8 @@ void check_device(const Table& table, Properties& found) {
   demand(table.devices(&count) == status::success && count == 1);
   demand(table.get_properties(1, &found) == status::invalid_argument);
   demand(table.get_properties(0, &found) == status::success);
-  demand(found.pointer_support == nccl::host_memory && found.max_recvs == 1 && found.speed > 0);
+  demand(found.pointer_support == nccl::host_memory && found.max_recvs == 8 && found.speed > 0 &&
+         found.latency > 0);
 }
 
 /// Sends small messages that nobody receives, until the channel has no room for more.
@@ -70,6 +72,15 @@ void exchange_during(const test::rank& me, test::mesh& mesh, std::size_t first,
   me.barrier();
 }
 
+std::string output_of(const std::string& command, const std::string& file) {
+  FILE* listing = ::popen((command + " '" + file + "'").c_str(), "re");
+  REQUIRE(listing != nullptr);
+  std::string text(16'384, '\0');
+  text.resize(std::fread(text.data(), 1, text.size(), listing));
+  CHECK(::pclose(listing) == 0);
+  return text;
+}
+
 void check_log_of_one_quiet_channel() {
   const std::string log = nccl::host::log();
   const std::size_t first = log.find("channel to");
@@ -79,13 +90,127 @@ void check_log_of_one_quiet_channel() {
 
 }  // namespace
 
-TEST_CASE("the library exports the two tables and nothing else") {
-  FILE* listing = ::popen("nm --dynamic --defined-only --just-symbols '" PLUGIN "'", "re");
-  REQUIRE(listing != nullptr);
-  std::string names(4096, '\0');
-  names.resize(std::fread(names.data(), 1, names.size(), listing));
-  CHECK(::pclose(listing) == 0);
-  CHECK(names == "ncclNetPlugin_v11\nncclNetPlugin_v8\n");
+TEST_CASE("each library has its own SONAME, exports only the two tables, and needs little") {
+  for (const std::filesystem::path library : {PLUGIN, RCCL_PLUGIN}) {
+    CHECK(output_of("nm --dynamic --defined-only --just-symbols", library) ==
+          "ncclNetPlugin_v11\nncclNetPlugin_v8\n");
+    const std::string entries = output_of("readelf --dynamic", library);
+    CHECK(entries.find("soname: [" + library.filename().string() + "]") != std::string::npos);
+    CHECK(entries.find("liburing") == std::string::npos);
+    CHECK(entries.find("libsodium") == std::string::npos);
+  }
+  test::on_two_ranks([](const test::rank& me) {
+    const nccl::host net(me.number == 0 ? PLUGIN : RCCL_PLUGIN, 11);
+    test::mesh(net, &me, {1000}).exchange(5);
+  });
+}
+
+TEST_CASE("the speed counts each real link once, and no virtual one") {
+  namespace fs = std::filesystem;
+  std::string made = fs::temp_directory_path() / "usbrdma-sysfs-XXXXXX";
+  REQUIRE(::mkdtemp(made.data()) != nullptr);
+  const fs::path root = made;
+  const auto put = [&](const char* file, const char* text) {
+    create_directories((root / file).parent_path());
+    std::ofstream(root / file) << text;
+  };
+  const auto join = [&](const char* link, const char* target) {
+    create_directories(root / target);
+    create_directories((root / link).parent_path());
+    create_directory_symlink(root / target, root / link);
+  };
+  put("class/net/veth0/speed", "10000");
+  put("class/net/eth0/speed", "25000");
+  join("class/net/eth0/device", "card");
+  join("class/net/bond0/lower_eth0", "class/net/eth0");
+  join("class/infiniband/mlx5_0/device", "card");
+  put("class/infiniband/mlx5_0/ports/1/rate", "25 Gb/sec (1X EDR)");
+  for (const char* cable : {"bus/thunderbolt/devices/0-1/", "bus/thunderbolt/devices/1-1/"}) {
+    put((cable + std::string("rx_speed")).c_str(), "20.0 Gb/s");
+    put((cable + std::string("rx_lanes")).c_str(), "2");
+    put((cable + std::string("maxhopid")).c_str(), "19");
+  }
+  join("class/net/thunderbolt0/device", "bus/thunderbolt/devices/0-1/0-1.0");
+
+  nccl::link_speeds links(root);
+  for (const char* name : {"veth0", "bond0", "thunderbolt0"}) links.add_interface(name);
+  CHECK(links.total() == 65'000);
+  links.add_rdma_port("mlx5_0", 1);
+  links.add_thunderbolt_cables();
+  CHECK(links.total() == 105'000);
+  remove_all(root);
+}
+
+TEST_CASE("the host's variables for RDMA are read as its own transport reads them") {
+  test::on_two_ranks([](const test::rank& me) {
+    set_variable("NCCL_IB_GID_INDEX", "-1");
+    set_variable(me.number == 0 ? "NCCL_IB_SL" : "NCCL_IB_TC", "256");
+    test::refuses([] { nccl::host(PLUGIN, 8); }, status::invalid_usage,
+                  me.number == 0 ? "NCCL_IB_SL" : "NCCL_IB_TC");
+    set_variable(me.number == 0 ? "USBRDMA_SERVICE_LEVEL" : "USBRDMA_TRAFFIC_CLASS", "3");
+    set_variable("NCCL_IB_DISABLE", "1");
+    set_variable("USBRDMA_LANES", "verbs");
+    test::refuses([] { nccl::host(PLUGIN, 8); }, status::invalid_usage, "NCCL_IB_DISABLE");
+    set_variable("USBRDMA_LANES", "verbs,tcp");
+    const nccl::host net(PLUGIN, 8);
+  });
+}
+
+TEST_CASE("each send fills the buffer with its tag in the oldest grouped receive") {
+  test::on_two_ranks([](const test::rank& me) {
+    const nccl::host net(PLUGIN, 8);
+    const test::mesh mesh(net, &me, {1});
+    constexpr int room = 50'000;
+    const auto length_of = [](int group, int tag) { return 1 + group + (tag * 7'000); };
+    std::vector<std::vector<std::byte>> sent;
+    std::vector<void*> sends;
+    for (int tag = 7; tag >= 0; --tag) {
+      for (int group = 0; group < 32; ++group) {
+        auto& data = sent.emplace_back(length_of(group, tag), std::byte((8 * group) + tag));
+        sends.push_back(net.try_send(mesh.out[0].get(), data, nullptr, tag));
+      }
+    }
+    demand(std::ranges::count(sends, nullptr) == 0);
+    demand(net.try_send(mesh.out[0].get(), {}, nullptr) == nullptr);
+
+    std::vector<std::byte> memory(8UL * room);
+    std::array tags{3, 1, 4, 0, 5, 2, 6, 7};
+    for (int group = 0; group < 32; ++group) {
+      std::array<void*, 8> buffers{};
+      std::array<int, 8> sizes{};
+      sizes.fill(room);
+      for (std::size_t i = 0; i < 8; ++i) buffers.at(i) = &memory[i * room];
+      void* request = nullptr;
+      demand(net.v8->irecv(mesh.in[0].get(), 8, buffers.data(), sizes.data(), tags.data(), nullptr,
+                           &request) == status::success);
+      test::poll([&] {
+        int done = 0;
+        demand(net.v8->test(request, &done, sizes.data()) == status::success);
+        return done != 0;
+      });
+      for (std::size_t i = 0; i < 8; ++i) {
+        const std::span arrived = std::span(memory).subspan(i * room, sizes.at(i));
+        demand(std::ranges::count(arrived, std::byte((8 * group) + tags.at(i))) ==
+               length_of(group, tags.at(i)));
+      }
+    }
+    for (void* each : sends) test::poll([&] { return net.test(each); });
+    me.barrier();
+  });
+}
+
+TEST_CASE("after the receiver has closed, a send is accepted and its test fails") {
+  on_one_machine([](const test::rank& me, const nccl::host& net) {
+    test::mesh mesh(net, &me, {large});
+    mesh.in[0].close();
+    const auto send = [&] {
+      mesh.out[0].start(large);
+      mesh.out[0].finish();
+    };
+    test::refuses(send, status::remote_error, "has closed the connection");
+    mesh.out[0].start(10);
+    me.barrier();
+  });
 }
 
 TEST_CASE("a process connects to itself, also after it has unloaded the library") {
@@ -145,7 +270,6 @@ TEST_CASE("connections that nobody reads hold up no other, and lose nothing") {
     test::mesh mesh(net, &me, {small, large, 1000, large});
     const std::size_t sent = stall(mesh.out[0]);
     for (std::size_t i = 0; i < nccl::max_requests; ++i) mesh.out[1].start(large);
-    demand(!mesh.out[1].takes_another());
     me.barrier();
     mesh.exchange(100, 2);
     demand(!mesh.out[0].is_last_done());
@@ -225,7 +349,7 @@ TEST_CASE("a peer that dies is a remote error that names it, and its finished se
       me.barrier();
       for (int i = 0; i < 20; ++i) mesh.out[0].start(1000);
       mesh.out[0].finish();
-      ::_exit(0);
+      std::exit(0);
     }
     test::refuses(
         [&] {
@@ -241,7 +365,7 @@ TEST_CASE("a peer that dies is a remote error that names it, and its finished se
   });
 }
 
-TEST_CASE("a small send to a peer that is cut off is a remote error") {
+TEST_CASE("small sends to a peer that is cut off end in a remote error") {
   if (!test::hosts::available()) return;
   const test::hosts bed("up open");
   test::on_two_ranks([&](const test::rank& me) {
@@ -252,10 +376,7 @@ TEST_CASE("a small send to a peer that is cut off is a remote error") {
     me.barrier();
     if (me.number == 0) bed("mute 0");
     me.barrier();
-    const auto send = [&] {
-      mesh.out[0].start(1000);
-      mesh.out[0].finish();
-    };
+    const auto send = [&] { test::poll([&] { return mesh.out[0].advance_to(1'000'000); }); };
     test::refuses(send, status::remote_error, "nothing was heard");
     me.barrier();
   });
@@ -277,7 +398,7 @@ TEST_CASE("a bad handle fails that connection alone") {
       damaged.at(at) ^= std::byte{0x10};
       refused(damaged, status::invalid_argument,
               at < 7    ? "not this plugin's"
-              : at == 7 ? "version 17"
+              : at == 7 ? "version 18"
                         : "corrupt");
     }
     mesh.exchange(10);

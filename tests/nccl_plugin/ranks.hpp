@@ -149,7 +149,6 @@ class comm {
   }
 
   bool is_last_done() const { return net_->test(pending_.back().first).has_value(); }
-  bool takes_another() { return net_->try_send(comm_, buffer_of(0), registration_) != nullptr; }
   void* get() const { return comm_; }
 
  private:

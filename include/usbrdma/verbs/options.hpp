@@ -60,4 +60,30 @@ struct queue_pair_options {
   std::optional<std::uint32_t> max_peer_reads{};
 };
 
+/// Names of environment variables. Null is none.
+struct addressing_variables {
+  const char* gid_index = nullptr;
+  const char* traffic_class = nullptr;
+  const char* service_level = nullptr;
+};
+
 }  // namespace usbrdma::inline USBRDMA_ABI::verbs
+
+namespace usbrdma::inline USBRDMA_ABI {
+namespace detail {
+
+inline constinit verbs::addressing_variables fallback_variables;
+
+}  // namespace detail
+
+namespace verbs {
+
+/// Has another program's variables stand in where USBRDMA_GID_INDEX, USBRDMA_TRAFFIC_CLASS or
+/// USBRDMA_SERVICE_LEVEL is unset. In those, -1 counts as unset. Call it before making a context,
+/// with names that last.
+inline void set_fallback_variables(const addressing_variables& names) noexcept {
+  detail::fallback_variables = names;
+}
+
+}  // namespace verbs
+}  // namespace usbrdma::inline USBRDMA_ABI

@@ -6,14 +6,17 @@
 #include <optional>
 
 #include <usbrdma/core/log.hpp>
+#include <usbrdma/verbs/options.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
 
 struct verbs_settings {
   /// Throws `errc::invalid_argument`, naming the variable.
   static verbs_settings from_environment() {
-    return {read("USBRDMA_GID_INDEX", 255), read("USBRDMA_TRAFFIC_CLASS", 255).value_or(0),
-            read("USBRDMA_SERVICE_LEVEL", 15).value_or(0)};
+    const auto& names = fallback_variables;
+    return {read("USBRDMA_GID_INDEX", names.gid_index, 255),
+            read("USBRDMA_TRAFFIC_CLASS", names.traffic_class, 255).value_or(0),
+            read("USBRDMA_SERVICE_LEVEL", names.service_level, 15).value_or(0)};
   }
 
   /// The only row of the GID table that may be used.
@@ -22,9 +25,10 @@ struct verbs_settings {
   std::uint8_t service_level = 0;
 
  private:
-  static std::optional<std::uint8_t> read(const char* name, unsigned most) {
+  static std::optional<std::uint8_t> read(const char* own, const char* fallback, unsigned most) {
+    const char* name = fallback == nullptr || variable(own) ? own : fallback;
     const std::optional<std::string_view> text = variable(name);
-    if (!text) return std::nullopt;
+    if (!text || (name == fallback && *text == "-1")) return std::nullopt;
     const std::optional<unsigned> number = parse_number<unsigned>(*text);
     if (number && *number <= most) return static_cast<std::uint8_t>(*number);
     throw error(errc::invalid_argument,
