@@ -110,14 +110,16 @@ class outbox {
   bool carries_bulk() const noexcept { return *large_frames_ > 0; }
 
   void send(const header& bare) { tasks_->spawn(peer_->send_value(bare, small_tag)); }
-  void send(frame data) { tasks_->spawn(deliver(std::move(data))); }
+  void send(frame data) { tasks_->spawn(deliver(*peer_, *large_frames_, std::move(data))); }
 
  private:
-  ur::task<> deliver(frame data) {
-    if (data.bytes().size() <= small_frame) co_return co_await peer_->send(data.bytes(), small_tag);
-    ++*large_frames_;
-    co_await peer_->send(data.bytes(), large_tag);  // A failure ends the whole session.
-    --*large_frames_;
+  /// It may outlive the stream whose outbox this is.
+  static ur::task<> deliver(ur::channel& peer, std::size_t& large_frames, frame data) {
+    const bool is_large = data.bytes().size() > small_frame;
+    if (is_large) ++large_frames;
+    co_await peer.send(data.bytes(),
+                       is_large ? large_tag : small_tag);  // A failure ends the session.
+    if (is_large) --large_frames;
   }
 
   ur::channel* peer_;
