@@ -6,6 +6,7 @@
 #include <string_view>
 #include <utility>
 
+#include <usbrdma/core/detail/time.hpp>
 #include <usbrdma/core/log.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
