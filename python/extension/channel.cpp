@@ -154,7 +154,6 @@ void bind_channel(nb::module_& module) {
   nb::class_<channel> type(module, "Channel");
   type.def("peer_id", [](const channel& self) { return self->target->peer_id(); });
   type.def("lanes", &lanes_of);
-  type.def("reset", [](const channel& self) { self->target->reset(); });
   bind_messages(type);
   bind_one_sided(type);
 
