@@ -171,7 +171,8 @@ class network {
   }
 
   std::vector<ur::verbs::device_info> rdma_ports() const {
-    const std::string allowed = lanes().empty() ? variable("USBRDMA_LANES") : lanes();
+    const std::string narrowed = lanes();
+    const std::string allowed = narrowed.empty() ? variable("USBRDMA_LANES") : narrowed;
     if (!allowed.empty() && allowed.find("verbs") == std::string::npos) return {};
     std::vector<ur::verbs::device_info> ports = ur::verbs::device::list();
     std::erase_if(ports, [this](const auto& port) {
