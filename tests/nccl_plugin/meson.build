@@ -1,5 +1,6 @@
 plugin_tests = executable(
   'plugin',
+  'link_speeds_test.cpp',
   'plugin_test.cpp',
   cpp_args: [
     '-DPLUGIN="@0@"'.format(nccl_plugin.full_path()),
