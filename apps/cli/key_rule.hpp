@@ -24,8 +24,10 @@ inline bool is_loopback(std::string_view addresses) {
   return host == "localhost" || host == "[::1]";
 }
 
-inline void add_no_key_flag(CLI::App& command, bool& no_key) {
-  command.add_flag("--no-key", no_key, "Listen beyond loopback without USBRDMA_KEY_FILE");
+inline void add_no_key_flag(CLI::App& command, bool& no_key = no_key_given) {
+  command.add_flag_callback(
+      "--no-key", [&no_key] { no_key = no_key_given = true; },
+      "Do without ~/.config/usbrdma/key, even beyond loopback");
 }
 
 /// Call it before listening beyond loopback.
@@ -33,7 +35,7 @@ inline void require_key(const ur::channel_options& options, bool no_key) {
   if (options.authenticator || no_key) return;
   throw std::runtime_error(
       "refusing to listen beyond loopback without a key: anyone on the network could connect. Make "
-      "one with `usbrdma keygen` and set USBRDMA_KEY_FILE on every machine, or pass --no-key.");
+      "one with `usbrdma keygen` and copy it to every machine, or pass --no-key.");
 }
 
 }  // namespace cli

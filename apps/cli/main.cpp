@@ -6,6 +6,7 @@
 #include <string>
 
 #include "commands.hpp"
+#include "key_rule.hpp"
 
 namespace {
 
@@ -14,7 +15,7 @@ constexpr int usage_status = 2;
 
 constexpr const char* environment_help = R"(Environment:
   USBRDMA_LANES            What may carry data: tcp, verbs, shm, tcp:IFACE, verbs:DEVICE
-  USBRDMA_KEY_FILE         A key from `usbrdma keygen`, which both sides must hold
+  USBRDMA_KEY_FILE         The key that both sides must hold (default ~/.config/usbrdma/key)
   USBRDMA_PEER_TIMEOUT_MS  Silence after which a peer is lost (default 10000)
   USBRDMA_PORTS            FIRST-LAST: the only ports to pick, as for a firewall
   USBRDMA_LOG              error, warn (default), info or debug)";
@@ -48,6 +49,10 @@ int run_command(int argc, char** argv) {
   cli::add_sync_command(app);
   cli::add_serve_command(app);
   cli::add_pull_command(app);
+
+  // These need no key, but must be able to reach a peer that has none.
+  for (const char* name : {"bench", "topo", "pull"})
+    cli::add_no_key_flag(*app.get_subcommand(name));
 
   // Set last, or every subcommand would inherit it.
   app.footer(environment_help);

@@ -52,8 +52,7 @@ void make_options(ur::channel_options* self, std::string id, std::string lanes,
   options.lanes = std::move(lanes);
   options.peer_timeout = as_time(peer_timeout);
   options.connect_timeout = as_time(connect_timeout).value_or(options.connect_timeout);
-  options.authenticator =
-      key_file ? ur::auth::load_key(*key_file) : ur::auth::key_from_environment();
+  options.authenticator = key_file ? ur::auth::load_key(*key_file) : ur::auth::find_key();
   new (self) ur::channel_options(std::move(options));
 }
 

@@ -36,7 +36,7 @@ class Options:
     """The silence after which the peer is lost, as USBRDMA_PEER_TIMEOUT_MS."""
     connect_timeout: float | None = None
     key_file: str | os.PathLike[str] | None = None
-    """The shared key, as USBRDMA_KEY_FILE."""
+    """The shared key, as USBRDMA_KEY_FILE. The default is ~/.config/usbrdma/key, if that exists."""
 
     def _load(self) -> _core.Options:
         timeouts = milliseconds(self.peer_timeout), milliseconds(self.connect_timeout)

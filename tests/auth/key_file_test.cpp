@@ -117,3 +117,43 @@ TEST_CASE("USBRDMA_KEY_FILE gives a key, and when empty does not turn the check 
   REQUIRE(::unsetenv("USBRDMA_KEY_FILE") == 0);
   CHECK(ur::auth::key_from_environment() == nullptr);
 }
+
+TEST_CASE("the default key lies in XDG_CONFIG_HOME if that is absolute, and else in the home") {
+  const auto path_with = [](const char* config, const char* home) {
+    const test::scoped_variable first("XDG_CONFIG_HOME", config);
+    const test::scoped_variable second("HOME", home);
+    return ur::auth::default_key_path();
+  };
+  CHECK(path_with("/config", "/home/a") == "/config/usbrdma/key");
+  CHECK(path_with("config", "/home/a") == "/home/a/.config/usbrdma/key");
+  CHECK(path_with("", "/home/a") == "/home/a/.config/usbrdma/key");
+  if (const passwd* user = ::getpwuid(::geteuid())) {
+    const std::string home = user->pw_dir;
+    CHECK(path_with("", "") == home + "/.config/usbrdma/key");
+  }
+}
+
+TEST_CASE("only find_key takes the default key, and the variable wins") {
+  const test::key_folder keys;
+  const test::scoped_variable config("XDG_CONFIG_HOME", keys.path(""));
+  const auto found = [] { return ur::auth::find_key()->sign({}); };
+  CHECK(ur::auth::find_key() == nullptr);
+  std::filesystem::create_directory(keys.path("usbrdma"));
+  CHECK(ur::auth::find_key() == nullptr);
+
+  const std::string path = keys.generate("usbrdma/key");
+  CHECK(found() == proof_of(path, ""));
+  CHECK(ur::auth::key_from_environment() == nullptr);
+  const test::scoped_variable variable("USBRDMA_KEY_FILE", keys.generate("other"));
+  CHECK(found() == proof_of(keys.path("other"), ""));
+}
+
+TEST_CASE("a broken link to the default key or its folder does not turn the check off") {
+  for (const std::filesystem::path link : {"usbrdma/key", "usbrdma"}) {
+    const test::key_folder keys;
+    const test::scoped_variable config("XDG_CONFIG_HOME", keys.path(""));
+    std::filesystem::create_directories(keys.path(link.parent_path()));
+    std::filesystem::create_symlink("unmounted", keys.path(link));
+    test::throws(ur::auth::find_key, std::errc::no_such_file_or_directory, "usbrdma/key");
+  }
+}

@@ -393,15 +393,19 @@ TEST_CASE("a message larger than the posted buffer fails that connection alone")
   });
 }
 
-TEST_CASE("ranks connect only if USBRDMA_KEY_FILE gives them the same key") {
+TEST_CASE("ranks connect only if USBRDMA_KEY_FILE or the default file gives them the same key") {
   for (const bool same : {true, false}) {
     test::on_two_ranks([&](const test::rank& me) {
-      std::string path = std::filesystem::temp_directory_path() / "usbrdma-key-XXXXXX";
-      const ur::detail::descriptor file(ur::detail::check(::mkstemp(path.data()), "mkstemp"));
+      std::string config = std::filesystem::temp_directory_path() / "usbrdma-key-XXXXXX";
+      if (::mkdtemp(config.data()) == nullptr) throw std::runtime_error("mkdtemp failed");
+      const std::string path = config + "/usbrdma/key";
+      std::filesystem::create_directory(config + "/usbrdma");
       std::ofstream(path) << "usbrdma-key-v1 " << std::string(64, same ? 'a' : '0' + me.number);
-      set_variable("USBRDMA_KEY_FILE", path);
+      std::filesystem::permissions(path, std::filesystem::perms::owner_read);
+      if (me.number == 0) set_variable("USBRDMA_KEY_FILE", path);
+      if (me.number == 1) set_variable("XDG_CONFIG_HOME", config);
       const nccl::host net(PLUGIN, 11);
-      std::filesystem::remove(path);
+      std::filesystem::remove_all(config);
       nccl::handle_bytes handle{};
       void* listen_comm = net.listen(handle);
       handle = me.swap(handle);

@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 
+#include <usbrdma/auth/detail/default_key.hpp>
 #include <usbrdma/auth/detail/key_file.hpp>
 #include <usbrdma/channel/options.hpp>
 #include <usbrdma/core/detail/assert.hpp>
@@ -75,6 +76,21 @@ inline std::shared_ptr<const authenticator> key_from_environment() {
   } catch (const error& failure) {
     throw error(failure.code(), detail::concat("USBRDMA_KEY_FILE: ", failure.what()));
   }
+}
+
+/// Where `usbrdma keygen` writes by default: "usbrdma/key" in $XDG_CONFIG_HOME, or else in
+/// ~/.config. Empty if the user has no home.
+inline std::string default_key_path() {
+  const std::string folder = detail::config_folder();
+  return folder.empty() ? folder : folder + "/usbrdma/key";
+}
+
+/// The key that the tool uses: that of USBRDMA_KEY_FILE, or else the one at `default_key_path`, or
+/// null if there is neither. A file that is there and cannot be used throws, as in `load_key`.
+inline std::shared_ptr<const authenticator> find_key() {
+  if (auto named = key_from_environment()) return named;
+  const std::string path = default_key_path();
+  return detail::default_key_exists(path) ? load_key(path) : nullptr;
 }
 
 }  // namespace auth
