@@ -18,7 +18,7 @@ namespace {
 ur::task<> load_shard(ur::context& ctx, std::string store, std::string name, std::uint64_t rank,
                       std::uint64_t ranks) {
   ur::channel_options options;
-  options.authenticator = ur::auth::key_from_environment();
+  options.authenticator = ur::auth::find_key();
   ur::models::served_model model = co_await ur::models::open(ctx, store, name, options);
 
   for (const ur::models::served_file& file : model.files()) {

@@ -5,14 +5,18 @@ cables = find_program('../scripts/cables')
 rdma_guest = find_program('../scripts/rdma-guest')
 python = find_program('python3')
 
+# Hides the default key of whoever runs the tests.
+no_default_key = {'XDG_CONFIG_HOME': '/dev/null'}
+
 # By default every test has a network of its own, with only a loopback in it.
 add_test_setup(
   'sandbox',
   exe_wrapper: [cables, '--sandbox'],
+  env: no_default_key,
   timeout_multiplier: 10,
   is_default: true,
 )
-add_test_setup('plain', timeout_multiplier: 10)
+add_test_setup('plain', env: no_default_key, timeout_multiplier: 10)
 
 # Debian's doctest has no pkg-config file, so `dependency` would find it only where CMake is.
 if meson.get_compiler('cpp').has_header('doctest/doctest.h')

@@ -132,7 +132,7 @@ void run(const arguments& given) {
   if (!serves && given.listen.empty()) {
     throw CLI::ValidationError("give --serve with --to, or --listen with --via");
   }
-  const ur::channel_options options = engine_options();
+  const ur::channel_options options = engine_options(given.no_key);
   if (!is_loopback(serves ? given.serve : given.listen)) {
     require_key(options, given.no_key);
     if (!serves) remark("no key guards --listen: whoever reaches it reaches the service");

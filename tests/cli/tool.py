@@ -14,6 +14,8 @@ TOOL = os.environ["USBRDMA_TOOL"]
 CABLES = str(Path(__file__).resolve().parents[2] / "scripts/cables")
 PATIENCE = 120
 
+os.environ["XDG_CONFIG_HOME"] = os.devnull  # Hides the default key of whoever runs the tests.
+
 Finished = subprocess.CompletedProcess[str]
 
 
