@@ -66,6 +66,7 @@ subdir('packaging')
 if get_option('tools')
   subdir('apps/cli')
   subdir('apps/nccl_plugin')
+  subdir('apps/preload')
 endif
 if get_option('examples')
   subdir('examples')

@@ -110,4 +110,5 @@ subdir('models')
 if get_option('tools')
   subdir('cli')
   subdir('nccl_plugin')
+  subdir('preload')
 endif

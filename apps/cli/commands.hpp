@@ -67,6 +67,7 @@ inline CLI::Validator seconds_between(double least, double most) {
 
 void add_bench_command(CLI::App& app);
 void add_keygen_command(CLI::App& app);
+void add_exec_command(CLI::App& app);
 void add_tunnel_command(CLI::App& app);
 void add_run_command(CLI::App& app);
 void add_doctor_command(CLI::App& app);

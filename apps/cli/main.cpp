@@ -42,6 +42,7 @@ int run_command(int argc, char** argv) {
   // The subcommands, in the order that --help lists them.
   cli::add_bench_command(app);
   cli::add_keygen_command(app);
+  cli::add_exec_command(app);
   cli::add_tunnel_command(app);
   cli::add_run_command(app);
   cli::add_doctor_command(app);

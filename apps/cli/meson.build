@@ -2,6 +2,7 @@ tool_sources = files(
   'main.cpp',
   'bench.cpp',
   'keygen.cpp',
+  'exec.cpp',
   'tunnel.cpp',
   'run.cpp',
   'sync.cpp',
@@ -25,10 +26,21 @@ tool_deps = [
   dependency('libxxhash'),
 ]
 
+# So that `exec` finds its library in a tree that has been moved.
+libdir_from_bindir = run_command(
+  ['realpath', '--no-symlinks', '--canonicalize-missing'],
+  ['--relative-to', get_option('prefix') / get_option('bindir')],
+  get_option('prefix') / get_option('libdir'),
+  check: true,
+).stdout().strip()
+
 usbrdma_tool = executable(
   'usbrdma',
   tool_sources,
-  cpp_args: '-DUSBRDMA_TOOL_VERSION="@0@"'.format(meson.project_version()),
+  cpp_args: [
+    '-DUSBRDMA_TOOL_VERSION="@0@"'.format(meson.project_version()),
+    '-DUSBRDMA_LIBDIR_FROM_BINDIR="@0@"'.format(libdir_from_bindir),
+  ],
   dependencies: tool_deps,
   install: true,
 )

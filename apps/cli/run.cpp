@@ -15,6 +15,7 @@
 
 #include "commands.hpp"
 #include "process_family.hpp"
+#include "program_arguments.hpp"
 
 namespace cli {
 namespace {
@@ -254,20 +255,8 @@ void add_run_command(CLI::App& app) {
       ->type_name("S")
       ->capture_default_str();
 
-  // As a list, CLI11 would split an argument that is in square brackets.
-  auto program = std::make_shared<std::string>();
-  command->add_option("command", *program, "After --, the program and its arguments")
-      ->type_name("")
-      ->required();
-  command->prefix_command();
-  command->callback([=] {
-    options->command = command->remaining();
-    if (!options->command.empty() && options->command.front() != "--") {
-      throw CLI::ValidationError("'" + options->command.front() +
-                                 "' is not an option of run: put -- before the command");
-    }
-    options->command.resize(std::max<std::size_t>(options->command.size(), 1));
-    options->command.front() = *program;
+  run_with_program(*command, [options](std::vector<std::string> words) {
+    options->command = std::move(words);
     const int status = local_job(*options).supervise();
     if (status != 0) throw CLI::RuntimeError(status);
   });

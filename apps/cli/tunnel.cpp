@@ -28,9 +28,9 @@ void show(const std::string& line) {
 }
 
 ur::task<> serve_caller(ur::context& ctx, frame_pool& pool, ur::channel peer, std::string target) {
-  session streams(ctx, pool, peer);
-  ur::result<> outcome = co_await ur::attempt(greet(peer));
-  if (outcome) outcome = co_await ur::attempt(streams.serve(std::move(target)));
+  session connections(ctx, pool, peer);
+  ur::result<> outcome = co_await ur::attempt(greet(peer, "tunnel"));
+  if (outcome) outcome = co_await ur::attempt(connections.serve(std::move(target)));
   if (!outcome) remark(outcome.error().what());
 }
 
@@ -89,13 +89,13 @@ class entrance {
   /// Ends only by throwing.
   ur::task<> use_one_channel(std::size_t& waiting) {
     ur::channel peer = co_await ur::connect(*ctx_, via_, *options_);
-    co_await greet(peer);
+    co_await greet(peer, "tunnel");
     waiting = 0;
     has_connected_ = true;
     last_complaint_.clear();
     show("connected to " + peer.peer_id());
-    session streams(*ctx_, pool_, peer);
-    co_await streams.carry(clients_);
+    session connections(*ctx_, pool_, peer);
+    co_await connections.carry(clients_);
   }
 
   static bool is_a_mistake(std::error_code code) {

@@ -7,9 +7,9 @@ import struct
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 
-from tool import PATIENCE, Hosts, Running, ToolTest
+from cabled import CabledTest, wait_until
+from tool import PATIENCE, Running, ToolTest
 
 TCP = {"USBRDMA_LANES": "tcp"}
 # Prints the fewest bytes that this host's cables received while it waited for an answer.
@@ -34,14 +34,6 @@ def read_to_end(connection: socket.socket) -> bytes:
 def reset(connection: socket.socket) -> None:
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     connection.close()
-
-
-def wait_until(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        if time.monotonic() > deadline:
-            raise AssertionError("the condition never held")
-        time.sleep(0.02)
 
 
 def flood(connection: socket.socket) -> int:
@@ -224,38 +216,16 @@ class CommandLine(ToolTest):
         self.start(*command, env=ours, prefix=alone).expect("^connected")
 
 
-class OverCables(ToolTest):
+class OverCables(CabledTest):
     """Other people's programs, while the cable that was dialled is pulled and plugged in again."""
 
     def setUp(self) -> None:
-        self.bed: Hosts = self.hosts("up", "80mbit", "80mbit", "80mbit")
+        super().setUp()
         self.start("tunnel", "--serve", "0.0.0.0:7490", "--to", "127.0.0.1:8000", "--no-key",
                    prefix=self.bed.on(1)).expect("^serving")
         self.head = self.start("tunnel", "--listen", "127.0.0.1:9000", "--via", "10.88.0.2:7490",
                                prefix=self.bed.on(0))
         self.head.expect("^connected")
-
-    def launch(self, host: int, *command: object) -> Running:
-        running = Running([*self.bed.on(host), *map(str, command)], {})
-        self.addCleanup(running.process.__exit__, None, None, None)
-        self.addCleanup(running.process.kill)
-        return running
-
-    def wait_for_traffic(self, sender: int, *cables: int) -> None:
-        before = self.bed.bytes_sent(sender)
-
-        def has_flowed() -> bool:
-            now = self.bed.bytes_sent(sender)
-            return all(now[cable] - before[cable] > 1_000_000 for cable in cables)
-
-        wait_until(has_flowed)
-
-    def pull_and_replug(self, sender: int) -> None:
-        self.wait_for_traffic(sender, 0, 1, 2)
-        self.bed("pull", 0)
-        self.wait_for_traffic(sender, 1, 2)
-        self.bed("plug", 0)
-        self.wait_for_traffic(sender, 0, 1, 2)
 
     def serve_files(self, **sizes: int) -> None:
         folder = self.folder()
@@ -290,7 +260,7 @@ class OverCables(ToolTest):
     def test_iperf3_keeps_its_connections(self) -> None:
         server = self.launch(1, "iperf3", "--server", "--one-off", "--bind", "127.0.0.1", "--port", 8000,
                              "--json")
-        wait_until(lambda: self.bed("exec", 1, "ss", "-Hltn", "sport = 8000"))
+        self.wait_for_listener(8000)
         client = self.launch(0, "iperf3", "--client", "127.0.0.1", "--port", 9000, "--time", 3600,
                              "--interval", 0)
         self.pull_and_replug(0)

@@ -15,19 +15,6 @@ inline void remark(const std::string& text) {
   std::fprintf(stderr, "usbrdma: %s\n", printable(text).c_str());
 }
 
-/// Throws unless the far end is a tunnel of this version.
-inline ur::task<> greet(ur::channel& peer) {
-  const greeting ours;
-  co_await peer.send_value(ours, small_tag);
-  const ur::result<greeting> theirs = co_await ur::attempt(
-      ur::with_timeout(peer.recv_value<greeting>(small_tag), std::chrono::seconds(10)));
-  if (theirs && theirs.value() == ours) co_return;
-  if (theirs.code() == ur::errc::cancelled) theirs.value();
-  const std::string problem = peer.peer_id() + " is not a usbrdma tunnel of this version";
-  if (theirs) throw ur::error(ur::errc::version_mismatch, problem);
-  throw ur::error(theirs.code(), problem + ", or it has gone: " + theirs.error().what());
-}
-
 /// Whichever way it ends, every connection that is still open is reset.
 class session {
  public:
@@ -59,25 +46,11 @@ class session {
   }
 
  private:
-  static constexpr std::size_t max_streams = 4096;
-
   outbox out() noexcept { return {*peer_, *tasks_, large_frames_}; }
 
-  /// A large frame moves only once a receive is posted for it, so a whole window's worth are.
   ur::task<> receive_all(ur::scope& tasks) {
     tasks_ = &tasks;
-    for (std::uint32_t i = 0; i < window; ++i) tasks.spawn(receive(large_tag));
-    return receive(small_tag);
-  }
-
-  ur::task<> receive(ur::tag label) {
-    for (;;) {
-      frame next(*pool_);
-      const std::size_t size = co_await peer_->recv(next.bytes(), label);
-      expect(size >= sizeof(header), "a frame without a header");
-      next.shorten_to(size);
-      dispatch(std::move(next));
-    }
+    return receive_frames(*peer_, *pool_, [this](frame arrived) { dispatch(std::move(arrived)); });
   }
 
   void dispatch(frame arrived) {

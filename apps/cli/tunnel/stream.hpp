@@ -3,13 +3,15 @@
 
 #include <sys/socket.h>
 
-#include <array>
-#include <optional>
 #include <stop_token>
+#include <variant>
 
-#include "wire.hpp"
+#include "../../streams/carrier.hpp"
+#include "../../streams/receive_window.hpp"
 
 namespace cli::tunnel {
+
+using namespace streams;
 
 /// Chooses what the other side of `socket` sees when it closes, be it through this process's death:
 /// a reset, or an end that says that nothing is missing.
@@ -20,8 +22,6 @@ inline void reset_on_close(ur::socket& socket, bool reset) {
   }
 }
 
-/// The far end sends only as many frames as it has credit for, so they can always be taken off the
-/// channel at once. That is why a socket that nobody reads holds up no other.
 class stream {
  public:
   stream(ur::context& ctx, frame_pool& pool, outbox out, std::uint64_t id)
@@ -40,16 +40,9 @@ class stream {
     reset_on_close(socket, false);
   }
 
-  /// Frames of different sizes overtake each other, so they are put back in order here.
   void on_data(frame data) {
-    const std::uint32_t number = data.head().value;
-    expect(number - next_in_ < window && !early_[number % window], "data beyond its credit");
-    early_[number % window].emplace(std::move(data));
-    for (; early_[next_in_ % window]; ++next_in_) {
-      std::optional<frame>& next = early_[next_in_ % window];
-      expect(in_order_.try_push(std::move(*next)), "data beyond its credit");
-      next.reset();
-    }
+    received_.add(std::move(data));
+    if (!received_.empty()) static_cast<void>(arrivals_.try_push({}));  // One wake-up is enough.
   }
 
   void on_credit(std::uint32_t frames) {
@@ -61,7 +54,6 @@ class stream {
   std::stop_token stop_token() const noexcept { return stop_.get_token(); }
 
  private:
-  static constexpr std::uint32_t credit_batch = window / 4;
   /// As many small frames as the credit allows at once.
   static constexpr std::size_t longest_answer =
       (window - credit_batch) * (small_frame - sizeof(header));
@@ -93,7 +85,7 @@ class stream {
       // A reset also reads as the end, if the writer met it first. Then this wait is cancelled.
       if (count == 0) co_await ctx_->sleep(std::chrono::seconds(0));
       data.set_head({id_, header::kind::data, number});
-      data.shorten_to(sizeof(header) + count);
+      data.resize(sizeof(header) + count);
       out_.send(std::move(data));
       read_all_ = count == 0;
     }
@@ -101,11 +93,13 @@ class stream {
   }
 
   ur::task<> write_to(ur::socket& socket) {
-    for (std::uint32_t written = 1;; ++written) {
-      std::optional<frame> data = co_await in_order_.pop();
-      if (data->payload().empty()) co_return socket.shutdown_send();
-      co_await socket.send(data->payload());
-      if (written % credit_batch == 0) out_.send({id_, header::kind::credit, credit_batch});
+    for (;;) {
+      while (received_.empty()) co_await arrivals_.pop();
+      const std::span<const std::byte> data = received_[0].payload();
+      if (data.empty()) co_return socket.shutdown_send();
+      co_await socket.send(data);
+      received_.pop();
+      if (received_.owes_credit()) out_.send({id_, header::kind::credit, received_.take_credit()});
     }
   }
 
@@ -132,9 +126,8 @@ class stream {
   std::size_t burst_ = 0;  // The bytes read since the socket was last emptied.
   bool read_all_ = false;
 
-  std::array<std::optional<frame>, window> early_;
-  std::uint32_t next_in_ = 0;
-  ur::task_queue<frame> in_order_{window};
+  receive_window received_{window};
+  ur::task_queue<std::monostate> arrivals_{1};
   bool written_all_ = false;
 };
 

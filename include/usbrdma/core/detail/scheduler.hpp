@@ -80,7 +80,7 @@ class scheduler : immovable {
     const std::lock_guard lock(mutex_);
     posted_.push_back(work);
     has_posts_.store(true, std::memory_order_relaxed);
-    if (std::exchange(sleeping_, false)) wake();
+    if (!running() && std::exchange(sleeping_, false)) wake();
   }
 
   /// Takes back posted work, unless it has run. Only on the scheduler's own thread.

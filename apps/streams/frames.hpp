@@ -1,29 +1,23 @@
-// The frames that the two ends of a tunnel exchange, and the buffers that hold them.
+// The frames in which `tunnel` and `exec` carry many byte streams over one channel.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <cstring>
-#include <optional>
 #include <span>
+#include <string>
+#include <utility>
 #include <vector>
 
-#include "../options.hpp"
+#include <usbrdma/usbrdma.hpp>
 
-namespace cli::tunnel {
+namespace ur = usbrdma;
 
-/// What each end sends first.
-struct greeting {
-  bool operator==(const greeting&) const = default;
-
-  std::array<char, 8> service{'t', 'u', 'n', 'n', 'e', 'l'};
-  std::uint64_t version = 1;
-};
+namespace streams {
 
 /// The start of every frame.
 struct header {
   enum class kind : std::uint32_t {
-    open,     // From the listening end: a client has come.
+    open,     // From the end that made the channel: a client has come.
     data,     // `value` numbers the frame within its stream. An empty one is a half-close.
     credit,   // `value` more data frames may be sent. The first says that the target has answered.
     reset,    // The stream is over, in both directions.
@@ -36,8 +30,10 @@ struct header {
 };
 
 inline constexpr std::size_t frame_size = 256 << 10;
-/// The data frames that one direction of a stream may have between its two sockets.
+/// The credit that each direction of a stream starts with, in data frames.
 inline constexpr std::uint32_t window = 16;
+inline constexpr std::uint32_t credit_batch = window / 4;
+inline constexpr std::size_t max_streams = 4096;
 
 // Small frames have a tag of their own, so that they never wait in line behind large ones.
 inline constexpr std::size_t small_frame = (32 << 10) + sizeof(header);
@@ -83,7 +79,8 @@ class frame {
 
   std::span<std::byte> bytes() noexcept { return {memory_.data(), size_}; }
   std::span<std::byte> payload() noexcept { return bytes().subspan(sizeof(header)); }
-  void shorten_to(std::size_t size) noexcept { size_ = size; }
+  std::size_t size() const noexcept { return size_; }
+  void resize(std::size_t size) noexcept { size_ = size; }
 
   header head() const noexcept {
     header found;
@@ -99,37 +96,8 @@ class frame {
   std::size_t size_ = frame_size;
 };
 
-/// Sends frames on behalf of streams. A frame that has been handed over goes out even if its stream
-/// ends, so nothing is ever cancelled half way.
-class outbox {
- public:
-  /// `large_frames` counts those that are on their way, for all streams of the channel.
-  outbox(ur::channel& peer, ur::scope& tasks, std::size_t& large_frames)
-      : peer_(&peer), tasks_(&tasks), large_frames_(&large_frames) {}
-
-  bool carries_bulk() const noexcept { return *large_frames_ > 0; }
-
-  void send(const header& bare) { tasks_->spawn(peer_->send_value(bare, small_tag)); }
-  void send(frame data) { tasks_->spawn(deliver(*peer_, *large_frames_, std::move(data))); }
-
- private:
-  /// It may outlive the stream whose outbox this is.
-  static ur::task<> deliver(ur::channel& peer, std::size_t& large_frames, frame data) {
-    const bool is_large = data.bytes().size() > small_frame;
-    if (is_large) ++large_frames;
-    co_await peer.send(data.bytes(),
-                       is_large ? large_tag : small_tag);  // A failure ends the session.
-    if (is_large) --large_frames;
-  }
-
-  ur::channel* peer_;
-  ur::scope* tasks_;
-  std::size_t* large_frames_;
-};
-
 inline void expect(bool holds, const char* what) {
-  if (holds) return;
-  throw ur::error(ur::errc::protocol_error, std::string("the far end of the tunnel sent ") + what);
+  if (!holds) throw ur::error(ur::errc::protocol_error, std::string("the far end sent ") + what);
 }
 
-}  // namespace cli::tunnel
+}  // namespace streams

@@ -1,0 +1,88 @@
+// What becomes of carried sockets when a process starts, forks and ends.
+#pragma once
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <filesystem>
+
+#include "call.hpp"
+
+namespace preload {
+
+class process {
+ public:
+  static void on_load() {
+    owner_ = ::getpid();
+    settings::get();
+    mark_inherited_sockets();
+    errno = ::pthread_atfork(nullptr, nullptr, in_forked_child);
+    check(-errno, "pthread_atfork");
+    // This is registered before anything of the program's, so it runs after all of that.
+    if (::on_exit([](int, void*) { at_exit(); }, nullptr) != 0) throw std::bad_alloc();
+  }
+
+  /// False in a child of `vfork`, which shares our memory but has descriptors of its own.
+  static bool owns_marks() noexcept { return owner_ == 0 || ::getpid() == owner_; }
+
+  static void note_stream() noexcept { has_streams_ = true; }
+
+  /// No kernel will send what is left once the process has gone, so this waits until the peers'
+  /// libraries have it. They need not have read it.
+  static void deliver_and_close() noexcept {
+    if (runtime::existing() == nullptr || !owns_marks()) return;
+    const auto body = [](call& current) {
+      current.locked([](runtime& shared) { shared.finish(); });
+      while (!current.locked([](runtime& shared) { return shared.has_finished(); })) {
+        ur::context& ctx = runtime::get().context();
+        ctx.run(ctx.sleep(std::chrono::microseconds(200)));
+        current.takes_signal();
+      }
+      return 0;
+    };
+    make_call(body, [] { return 0; });
+  }
+
+ private:
+  static void at_exit() noexcept {
+    // In glibc this only flushes, as `exit` is about to.
+    if (has_streams_ && ::fcloseall() != 0) remark("a stream could not be flushed at exit");
+    deliver_and_close();
+  }
+
+  static void mark_inherited_sockets() {
+    std::error_code no_proc;
+    for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", no_proc)) {
+      const int descriptor = std::stoi(entry.path().filename());
+      const std::optional<endpoint> local = endpoint::of(descriptor, ORIGINAL(getsockname));
+      if (!local) continue;
+      const bool is_listener =
+          option_of(descriptor, SOL_SOCKET, SO_ACCEPTCONN) == 1 &&
+          settings::get().ports.contains(static_cast<std::uint16_t>(local->port));
+      if (!is_listener && !placeholder::has_label(descriptor)) continue;
+      marks::set(descriptor, mark::inherited);
+      // The C library's own reads and writes of these do not come through here.
+      if (descriptor <= STDOUT_FILENO) refuse_inherited();
+    }
+  }
+
+  static void in_forked_child() noexcept {
+    owner_ = ::getpid();
+    runtime::abandon();
+    for (int descriptor = 0; descriptor < marks::end(); ++descriptor) {
+      if (marks::of_socket(descriptor) != mark::none) {
+        marks::set(descriptor, mark::inherited);
+        continue;
+      }
+      if (marks::hint(descriptor) == mark::own) ORIGINAL(close)(descriptor);
+      marks::clear(descriptor);
+    }
+  }
+
+  static constinit inline pid_t owner_ = 0;
+  static constinit inline std::atomic<bool> has_streams_ = false;
+};
+
+}  // namespace preload
