@@ -105,6 +105,7 @@ void run(const arguments& given, std::vector<std::string>& command) {
                given.no_key ? std::optional<std::string>("1") : std::nullopt);
   // llama.cpp would move to one RDMA port of its own choice, and leave the socket.
   set_variable("GGML_RPC_NO_RDMA", "1");
+  set_variable("GGML_RDMA_DEV", "none");  // For builds that lack that switch.
 
   std::vector<char*> words;
   for (std::string& word : command) words.push_back(word.data());

@@ -61,6 +61,7 @@ class epoll_registry {
       const std::optional<epoll_event> real = is_token(event) ? resolve(epoll, event) : event;
       if (real) events[static_cast<std::size_t>(kept++)] = *real;
     }
+    std::ranges::fill(events.subspan(static_cast<std::size_t>(kept)), epoll_event{});
     return kept;
   }
 

@@ -36,15 +36,21 @@ def bulk(operation: str, *options: object, pin: bool = False) -> Measure:
     return measure
 
 
+def under_exec(trial: Trial, port: int = PORT) -> list[object]:
+    """The words to put before a program's own."""
+    trial.build.target("apps/preload/libusbrdma-preload.so")
+    return [trial.tool, "exec", "--no-key", "--ports", port, "--"]
+
+
 def workload(
     trial: Trial, name: str, seconds: float, numbers: Sequence[int] = (), pin: bool = False,
-    program: str = "workloads",
+    program: str = "workloads", prefix: Sequence[object] = (),
 ) -> tuple[Process, Process]:
     """Starts both sides of a workload in programs/, and returns the caller and the listener."""
     bed, path = trial.bed, trial.program(program)
     rest = [seconds, *numbers]
-    listener = bed.serve(1, PORT, path, name, "listen", f"0.0.0.0:{PORT}", *rest, pin=pin)
-    caller = bed.start(0, path, name, "call", f"{bed.address(1)}:{PORT}", *rest, pin=pin)
+    listener = bed.serve(1, PORT, *prefix, path, name, "listen", f"0.0.0.0:{PORT}", *rest, pin=pin)
+    caller = bed.start(0, *prefix, path, name, "call", f"{bed.address(1)}:{PORT}", *rest, pin=pin)
     return caller, listener
 
 

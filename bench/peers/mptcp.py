@@ -10,7 +10,7 @@ PORT = 5301
 BUFFER = 64 << 20
 
 
-def _tune(bed: Bed) -> None:
+def tune(bed: Bed) -> None:
     if not Path("/proc/sys/net/mptcp/enabled").exists():
         raise Skipped("this kernel has no MPTCP")
     for host in (0, 1):
@@ -24,7 +24,7 @@ def _tune(bed: Bed) -> None:
 
 def stream(trial: Trial, seconds: float) -> Stream:
     bed = trial.bed
-    _tune(bed)
+    tune(bed)
     program = [sys.executable, Path(__file__).with_name("mptcp_stream.py")]
     receiver = bed.serve(1, PORT, *program, "receive", PORT)
     return Stream(bed, bed.start(0, *program, "send", bed.address(1), PORT, seconds), receiver)

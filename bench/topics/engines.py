@@ -1,10 +1,10 @@
-"""The two ways into an inference engine: the tunnel and the NCCL plugin."""
+"""The ways into an inference engine: `exec`, the tunnel and the NCCL plugin."""
 
 import re
 import tempfile
 from typing import Any
 
-from harness import Failed, Measure, Row, Target, Trial
+from harness import Failed, Measure, Row, Target, Trial, ours
 from peers import sockets
 
 CABLES = ["1gbit"] * 4
@@ -51,6 +51,16 @@ def tunnel(trial: Trial) -> dict[str, float]:
     return {"Gb/s": total["bits_per_second"] / 1e9, **with_added_time(*times)}
 
 
+def stream_under_exec(trial: Trial) -> dict[str, float]:
+    """As each of the limit's flows, after a second of warm-up."""
+    bed, iperf = trial.bed, [*ours.under_exec(trial, IPERF), trial.need("iperf3"), "--port", IPERF]
+    bed.serve(1, IPERF, *iperf, "--server", "--one-off")
+    total = bed.start(0, *iperf, "--client", bed.address(1), "--json", "--omit", 1, "--time",
+                      max(1, round(trial.seconds))).json(trial.seconds + 30)["end"]["sum_received"]
+    bed.check_counters(total["bytes"])
+    return {"Gb/s": total["bits_per_second"] / 1e9}
+
+
 def drive_plugin(trial: Trial, work: str) -> Any:
     program = trial.program("nccl_host")
     library = trial.build.target("apps/nccl_plugin/libnccl-net-usbrdma.so")
@@ -90,6 +100,10 @@ def decode_round_trips(through_plugin: bool) -> Measure:
 
 
 ROWS = [
+    Row("engines/exec", "One iperf3 stream under `exec` on 4 × 2 Gb/s", cables=["2gbit"] * 4,
+        contenders={"exec": stream_under_exec, "limit": sockets.limit,
+                    "limit-reno": sockets.without_pacing(sockets.limit)},
+        targets=[Target("exec", "Gb/s", ">=", 0.95, ["limit", "limit-reno"])]),
     Row("engines/plugin-decode", "Round trips 300 µs apart through the NCCL plugin, on one open cable",
         cables=["open"], seconds=0.5,
         contenders={"plugin": decode_round_trips(True), "socket": decode_round_trips(False)},

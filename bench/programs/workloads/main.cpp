@@ -22,7 +22,8 @@ int main(int argc, char** argv) {
                                                            {"absent-socket", absent_socket},
                                                            {"ping-pong", ping_pong},
                                                            {"token-channel", token_on_channel},
-                                                           {"token-socket", token_on_socket}};
+                                                           {"token-socket", token_on_socket},
+                                                           {"token-mptcp", token_on_mptcp}};
   const std::vector<std::string> words(argv + 1, argv + argc);
   if (words.size() < 4 || !known.contains(words[0])) {
     std::fputs("usage: workloads NAME call|listen ADDRESS SECONDS [NUMBER...]\n", stderr);

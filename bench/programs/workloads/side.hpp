@@ -82,5 +82,6 @@ ur::task<> absent_socket(side& self);
 ur::task<> ping_pong(side& self);
 ur::task<> token_on_channel(side& self);
 ur::task<> token_on_socket(side& self);
+ur::task<> token_on_mptcp(side& self);
 
 }  // namespace workloads

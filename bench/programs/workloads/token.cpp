@@ -2,8 +2,10 @@
 // llama.cpp's own does. The numbers give a token's sends, round trips, bytes out and bytes back,
 // and for how many microseconds the worker computes before each answer.
 
-#include <fcntl.h>
+#include <arpa/inet.h>
+#include <netinet/tcp.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <array>
 #include <cstdio>
@@ -18,24 +20,47 @@ namespace {
 /// Has the calls of a channel, but they are complete when they return.
 class blocking_socket {
  public:
-  explicit blocking_socket(ur::socket connected) : socket_(std::move(connected)) {
-    require(::fcntl(socket_.native_handle(), F_SETFL, 0) == 0, "the socket can be made to block");
+  blocking_socket(const side& self, int protocol)
+      : socket_(::socket(AF_INET, SOCK_STREAM, protocol)) {
+    const std::size_t colon = self.address.find(':');
+    const auto port = static_cast<std::uint16_t>(std::stoi(self.address.substr(colon + 1)));
+    const sockaddr_in where{
+        AF_INET, htons(port), {::inet_addr(self.address.substr(0, colon).c_str())}, {}};
+    const auto* address = reinterpret_cast<const sockaddr*>(&where);
+    if (self.calling) {
+      require(::connect(socket_, address, sizeof where) == 0, "the worker answers");
+    } else {
+      require(::bind(socket_, address, sizeof where) == 0 && ::listen(socket_, 1) == 0,
+              "the port is free");
+      listener_ = std::exchange(socket_, ::accept(socket_, nullptr, nullptr));
+    }
+    const int on = 1;
+    require(::setsockopt(socket_, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) == 0,
+            "the socket is open");
+  }
+
+  blocking_socket(const blocking_socket&) = delete;
+
+  ~blocking_socket() {
+    ::close(socket_);
+    if (listener_ >= 0) ::close(listener_);
   }
 
   ur::task<> send(std::span<const std::byte> data) {
-    require(::send(socket_.native_handle(), data.data(), data.size(), 0) == std::ssize(data),
+    require(::send(socket_, data.data(), data.size(), 0) == std::ssize(data),
             "the socket takes every byte");
     co_return;
   }
 
   ur::task<std::size_t> recv(std::span<std::byte> buffer) {
-    const ssize_t size = ::recv(socket_.native_handle(), buffer.data(), buffer.size(), MSG_WAITALL);
+    const ssize_t size = ::recv(socket_, buffer.data(), buffer.size(), MSG_WAITALL);
     require(size == std::ssize(buffer), "every byte arrives");
     co_return buffer.size();
   }
 
  private:
-  ur::socket socket_;
+  int socket_;
+  int listener_ = -1;  // MPTCP's subflows join through it.
 };
 
 /// One round trip. Each command is three sends: its code, its length and its payload.
@@ -114,8 +139,12 @@ ur::task<> token_on_channel(side& self) {
 }
 
 ur::task<> token_on_socket(side& self) {
-  ur::socket connected = co_await self.open_socket();
-  blocking_socket peer(std::move(connected));
+  blocking_socket peer(self, IPPROTO_TCP);
+  co_await take_part(self, peer);
+}
+
+ur::task<> token_on_mptcp(side& self) {
+  blocking_socket peer(self, IPPROTO_MPTCP);
   co_await take_part(self, peer);
 }
 
