@@ -1,6 +1,8 @@
 #include <elf.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
@@ -61,6 +63,18 @@ std::optional<T> read_at(std::istream& file, std::uint64_t offset) {
   return value;
 }
 
+bool has_note_from_go(std::istream& file, const Elf64_Phdr& notes) {
+  const auto padded = [](std::uint64_t size) { return (size + 3) / 4 * 4; };
+  for (std::uint64_t at = notes.p_offset; at - notes.p_offset < notes.p_filesz;) {
+    const std::optional<Elf64_Nhdr> note = read_at<Elf64_Nhdr>(file, at);
+    if (!note) break;
+    at += sizeof(Elf64_Nhdr);
+    if (read_at<std::array<char, 4>>(file, at) == std::array<char, 4>{'G', 'o'}) return true;
+    at += padded(note->n_namesz) + padded(note->n_descsz);
+  }
+  return false;
+}
+
 /// Why a preloaded library would not see the program's connections, or nothing. A script is taken
 /// on trust.
 std::optional<std::string> obstacle_in(const fs::path& program) {
@@ -72,10 +86,17 @@ std::optional<std::string> obstacle_in(const fs::path& program) {
       fs::perms::none) {
     return "it is set-user-ID or set-group-ID";
   }
+  if (::getxattr(program.c_str(), "security.capability", nullptr, 0) > 0) {
+    return "it has file capabilities";
+  }
   bool is_dynamic = false;
   for (unsigned index = 0; index < head->e_phnum; ++index) {
     const auto segment = read_at<Elf64_Phdr>(file, head->e_phoff + (index * sizeof(Elf64_Phdr)));
-    is_dynamic = is_dynamic || (segment && segment->p_type == PT_INTERP);
+    if (!segment) return std::nullopt;  // `execvp` will say that the file is damaged.
+    is_dynamic = is_dynamic || segment->p_type == PT_INTERP;
+    if (segment->p_type == PT_NOTE && has_note_from_go(file, *segment)) {
+      return "it is a Go program, which makes system calls without the C library";
+    }
   }
   if (!is_dynamic) return "it is statically linked";
   return std::nullopt;
@@ -92,10 +113,15 @@ void run(const arguments& given, std::vector<std::string>& command) {
     throw std::runtime_error("cannot carry the connections of " + program.string() + ": " +
                              *obstacle + ". Use `usbrdma tunnel` for it.");
   }
-  engine_options(given.no_key);  // A bad key is reported now, and not at the first connection.
-  if (const char* key = std::getenv("USBRDMA_KEY_FILE")) {
-    set_variable("USBRDMA_KEY_FILE", fs::absolute(key));  // The program may change its folder.
+  // A bad key is reported now, and a good one is found again wherever the program goes.
+  std::optional<std::string> key;
+  if (const char* named = std::getenv("USBRDMA_KEY_FILE")) {
+    ur::auth::key_from_environment();
+    set_variable("USBRDMA_KEY_FILE", key = fs::absolute(named));
+  } else if (engine_options(given.no_key).authenticator) {
+    key = ur::auth::default_key_path();
   }
+  set_variable(exec_settings::key_variable, key);
 
   const char* others = std::getenv("LD_PRELOAD");
   const std::string library = find_library();

@@ -12,6 +12,8 @@
 namespace exec_settings {
 
 inline constexpr const char* ports_variable = "USBRDMA_EXEC_PORTS";
+/// The whole path of the key, if there is one.
+inline constexpr const char* key_variable = "USBRDMA_EXEC_KEY_FILE";
 /// Set for --no-key.
 inline constexpr const char* no_key_variable = "USBRDMA_EXEC_NO_KEY";
 

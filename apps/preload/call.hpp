@@ -8,12 +8,13 @@
 #include <pthread.h>
 #include <sys/eventfd.h>
 
-#include <array>
 #include <chrono>
 #include <csignal>
 #include <limits>
 #include <list>
+#include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -54,7 +55,7 @@ struct interest {
 
 struct wait_request {
   std::span<const interest> sockets{};
-  int descriptor = -1;  ///< One of the kernel's, which ends the wait by being readable.
+  std::span<const pollfd> others{};  ///< The kernel's descriptors, of which none was ready.
   clock::time_point deadline = never;
   /// Whether the wait goes on after a handler with SA_RESTART. It then has only `sockets`.
   bool restarts = false;
@@ -84,24 +85,24 @@ class call {
     const clock::time_point now = clock::now();
     if (now >= request.deadline) return wait_result::timed_out;
     if (held_since_ == never) held_since_ = now;
-    if (now - held_since_ > longest_hold && !request.restarts && takes_signal(mask)) {
-      return wait_result::interrupted;
+    const bool is_due = request.mask != nullptr || now - held_since_ > longest_hold;
+    if (is_due && !request.restarts && takes_signal(mask)) return wait_result::interrupted;
+    try {
+      const clock::duration limit = std::min<clock::duration>(longest_hold, request.deadline - now);
+      return drive(request, limit) ? wait_result::woken : sleep(request, mask);
+    } catch (const std::system_error& failure) {
+      // TCP needs no descriptor to wait, so having none left is no reason to fail.
+      if (failure.code() != std::errc::too_many_files_open) throw;
+      return nap(mask) && !request.restarts ? wait_result::interrupted : wait_result::woken;
     }
-    {
-      ur::task_handle<> driving = runtime::get().context().start(await_in_loop(request));
-      if (driving.wait_for(std::min<clock::duration>(longest_hold, request.deadline - now))) {
-        driving.get();
-        return wait_result::woken;
-      }
-    }
-    return sleep(request, mask);
   }
 
   /// Runs the handlers of signals that are pending, and says whether there were any.
-  bool takes_signal(const sigset_t* mask = nullptr) {
-    held_since_ = clock::now();
-    const timespec at_once{};
-    return ORIGINAL(ppoll)(nullptr, 0, &at_once, mask != nullptr ? mask : &program_mask_) < 0;
+  bool takes_signal(const sigset_t* mask) { return pause({}, mask); }
+
+  /// The same, and if there are none it waits a little.
+  bool nap(const sigset_t* mask = nullptr) {
+    return pause(from_milliseconds(1), mask != nullptr ? mask : &program_mask_);
   }
 
  private:
@@ -128,23 +129,56 @@ class call {
     if (mask != nullptr) ::pthread_sigmask(SIG_SETMASK, mask, nullptr);
   }
 
-  static ur::task<> await_in_loop(const wait_request& request) {
+  bool pause(const timespec& time, const sigset_t* mask) {
+    held_since_ = clock::now();
+    return ORIGINAL(ppoll)(nullptr, 0, &time, mask) < 0;
+  }
+
+  /// An epoll that is readable when one of `entries` is ready.
+  static own_descriptor gather(std::span<const pollfd> entries) {
+    std::map<int, std::uint32_t> events;
+    for (const pollfd& each : entries) events[each.fd] |= static_cast<std::uint16_t>(each.events);
+    own_descriptor epoll(::epoll_create1(EPOLL_CLOEXEC), "epoll_create1");
+    for (const auto& [descriptor, wanted] : events) {
+      epoll_event event{.events = wanted, .data{}};
+      const int result = ORIGINAL(epoll_ctl)(epoll.get(), EPOLL_CTL_ADD, descriptor, &event);
+      if (errno != EPERM) check(result, "epoll_ctl");  // A regular file's readiness never changes.
+    }
+    return epoll;
+  }
+
+  /// Runs the loop on this thread. False if `limit` passes first.
+  static bool drive(const wait_request& request, clock::duration limit) {
+    int other = -1;
+    std::optional<own_descriptor> gathered;
+    if (request.others.size() == 1 && request.others[0].events == POLLIN) {
+      other = request.others[0].fd;
+    } else if (!request.others.empty()) {
+      other = gathered.emplace(gather(request.others)).get();
+    }
+    ur::task_handle<> driving =
+        runtime::get().context().start(await_in_loop(request.sockets, other));
+    if (!driving.wait_for(limit)) return false;
+    driving.get();
+    return true;
+  }
+
+  static ur::task<> await_in_loop(std::span<const interest> sockets, int other) {
     runtime& shared = runtime::get();
     shared.flush();
     ur::task_queue<std::monostate> woken(1);
     std::list<subscription> subscriptions;
-    for (const interest& each : request.sockets) {
+    for (const interest& each : sockets) {
       subscriptions.emplace_back(each.socket, each.events, [&woken] { woken.close(); });
     }
-    if (request.descriptor < 0) {
+    if (other < 0) {
       co_await woken.pop();
     } else {
-      co_await ur::when_any(woken.pop(), shared.context().readable(request.descriptor));
+      co_await ur::when_any(woken.pop(), shared.context().readable(other));
     }
   }
 
   wait_result sleep(const wait_request& request, const sigset_t* mask) {
-    if (request.restarts && has_interrupting_signal()) return wait_result::interrupted;
     const auto unsubscribe = [this](sleeper* done) { locked([done](runtime&) { delete done; }); };
     const std::unique_ptr<sleeper, decltype(unsubscribe)> asleep(new sleeper, unsubscribe);
     const int signal = asleep->signal.get();
@@ -181,13 +215,15 @@ class call {
 
   /// The kernel restarts `read` after a handler exactly when it would restart `recv`.
   int sleep_in_read(int signal) {
+    if (has_interrupting_signal()) return -EINTR;
     const opening interruptible(*this, &program_mask_);
     eventfd_t count = 0;
     return ORIGINAL(read)(signal, &count, sizeof count) < 0 ? -errno : 1;
   }
 
   int sleep_in_poll(int signal, const wait_request& request, const sigset_t* mask) {
-    std::array<pollfd, 2> watched{{{signal, POLLIN, 0}, {request.descriptor, POLLIN, 0}}};
+    std::vector<pollfd> watched(request.others.begin(), request.others.end());
+    watched.push_back({signal, POLLIN, 0});
     const timespec left = time_until(request.deadline);
     const opening interruptible(*this, nullptr);
     const int count = ORIGINAL(ppoll)(watched.data(), watched.size(),
@@ -222,15 +258,21 @@ class socket_wait {
   socket_wait(call& current, int descriptor, int option, bool may_block = true) noexcept
       : call_(&current), descriptor_(descriptor), option_(option), may_block_(may_block) {}
 
+  /// Reads the socket's flags and timeout, which `until` otherwise does when it first needs them.
+  bool may_block() {
+    if (std::exchange(has_options_, true) || !may_block_) return may_block_;
+    may_block_ = placeholder::blocks(descriptor_);
+    const std::chrono::microseconds limit = placeholder::timeout_of(descriptor_, option_);
+    if (limit.count() > 0) deadline_ = deadline_after(limit);
+    return may_block_;
+  }
+
   /// Returns zero if the caller should try again, and otherwise EAGAIN or EINTR.
   int until(const interest& wanted, bool has_moved_bytes = false) {
-    if (!std::exchange(has_begun_, true)) {
-      may_block_ = may_block_ && placeholder::blocks(descriptor_);
-      if (!may_block_) return call_->make_progress(), 0;
-      const std::chrono::microseconds limit = placeholder::timeout_of(descriptor_, option_);
-      if (limit.count() > 0) deadline_ = deadline_after(limit);
+    if (!may_block()) {
+      if (std::exchange(has_polled_, true)) return EAGAIN;
+      return call_->make_progress(), 0;
     }
-    if (!may_block_) return EAGAIN;
     const wait_result result = call_->wait({.sockets = {&wanted, 1},
                                             .deadline = deadline_,
                                             .restarts = deadline_ == never && !has_moved_bytes});
@@ -243,7 +285,8 @@ class socket_wait {
   int descriptor_;
   int option_;
   bool may_block_;
-  bool has_begun_ = false;
+  bool has_options_ = false;
+  bool has_polled_ = false;
   clock::time_point deadline_ = never;
 };
 
@@ -267,6 +310,8 @@ std::invoke_result_t<Original> make_call(Body body, Original original) {
       remark(failure.what());
       result = -EIO;
     }
+    // On TCP the thread would vanish with its process, and never see its sockets close.
+    while (runtime::existing() != nullptr && runtime::existing()->is_exiting_elsewhere()) ::pause();
   }
   errno = saved;
   if (result == not_carried) return original();

@@ -47,6 +47,9 @@ class connection final : public carried_socket {
   bool was_accepted() const noexcept { return was_accepted_; }
   bool is_closed() const noexcept { return is_closed_; }
   std::size_t unread() const noexcept { return unread_; }
+  bool awaits_data() const noexcept { return !has_end_of_stream_ && !is_closed_; }
+  /// Whether it could try another channel: nothing has come from this one.
+  bool is_unanswered() const noexcept { return state_ == state::connecting && !has_had_data_; }
   int take_error() noexcept { return std::exchange(error_, 0); }
 
   int events() const noexcept override {
@@ -151,6 +154,7 @@ class connection final : public carried_socket {
 
   void on_data(frame data) {
     std::uint32_t next = received_.size();
+    has_had_data_ = true;
     received_.add(std::move(data));
     for (; next < received_.size(); ++next) {
       streams::expect(!has_end_of_stream_, "data after the end of a stream");
@@ -269,9 +273,10 @@ class connection final : public carried_socket {
   std::uint32_t frames_sent_ = 0;
   bool writing_shut_ = false;
 
-  streams::receive_window received_{std::bit_ceil(most_unread)};
+  streams::receive_window received_{most_unread};
   std::size_t offset_ = 0;  // In the first frame's payload.
   std::size_t unread_ = 0;
+  bool has_had_data_ = false;
   bool has_end_of_stream_ = false;
   bool reading_shut_ = false;
   std::optional<std::uint32_t> reset_after_;

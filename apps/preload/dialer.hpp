@@ -103,7 +103,8 @@ class dialer {
     const ur::result<announcement> heard = co_await ur::attempt(ur::with_timeout(
         read_announcement(net_->ctx, way.addresses.listener), announcement_timeout));
     if (heard || heard.code() == ur::errc::cancelled) co_return heard.value();
-    if (heard.code() == ur::errc::timed_out) {
+    // The cause may be an outage, and a listener with a key would then refuse plain TCP.
+    if (heard.code() == ur::errc::timed_out && !net_->options.authenticator) {
       silent_until_[way.target] = clock::now() + std::chrono::seconds(30);
     }
     if (explained_.insert(way.target).second) {
@@ -121,6 +122,7 @@ class dialer {
     const std::string address = way.addresses.listener.with_port(heard.channel_port).text();
     ur::channel peer = co_await ur::connect(net_->ctx, address, net_->options);
     co_await streams::greet(peer, "exec");
+    if (net_->tasks == nullptr) co_return;  // The process is exiting.
 
     // Another process may listen on the port by now, so a refusal starts the search again, once.
     session link(*net_, std::move(peer), nullptr, [&](const std::shared_ptr<connection>& refused) {

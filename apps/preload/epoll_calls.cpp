@@ -14,6 +14,7 @@ ssize_t translate(call& current, int epoll, std::span<epoll_event> events) {
 
 ssize_t wait_on(call& current, int epoll, epoll_event* events, int room, clock::time_point deadline,
                 const sigset_t* mask) {
+  const pollfd whole{epoll, POLLIN, 0};
   for (bool is_last = false;;) {
     const int count = ORIGINAL(epoll_wait)(epoll, events, room, 0);
     if (count < 0) return -errno;
@@ -24,7 +25,7 @@ ssize_t wait_on(call& current, int epoll, epoll_event* events, int room, clock::
     is_last = clock::now() >= deadline;
     if (is_last) {
       current.make_progress();
-    } else if (current.wait({.descriptor = epoll, .deadline = deadline, .mask = mask}) ==
+    } else if (current.wait({.others = {&whole, 1}, .deadline = deadline, .mask = mask}) ==
                wait_result::interrupted) {
       return -EINTR;
     }

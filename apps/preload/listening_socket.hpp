@@ -156,7 +156,7 @@ class listening_socket final : public carried_socket {
   /// A channel outlives the listener for as long as it carries connections.
   static ur::task<> serve(std::shared_ptr<listening_socket> self, ur::channel peer) {
     ur::result<> outcome = co_await ur::attempt(streams::greet(peer, "exec"));
-    if (outcome && !self->is_closed_) {
+    if (outcome && !self->is_closed_ && self->net_->tasks != nullptr) {
       session link(*self->net_, std::move(peer), std::bind_front(&listening_socket::offer, self),
                    nullptr);
       self->sessions_.insert(&link);

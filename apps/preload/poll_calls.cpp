@@ -1,11 +1,9 @@
 // `poll` and `select`, on carried sockets and the kernel's descriptors together.
 
 #include <poll.h>
-#include <sys/epoll.h>
 #include <sys/select.h>
 
 #include <array>
-#include <map>
 #include <vector>
 
 #include "call.hpp"
@@ -23,21 +21,6 @@ bool is_carried(int descriptor) noexcept {
 
 bool any_carried(std::span<const pollfd> entries) noexcept {
   return std::ranges::any_of(entries, [](const pollfd& each) { return is_carried(each.fd); });
-}
-
-/// An epoll that is readable when one of `entries`, none of which is ready now, becomes so.
-own_descriptor gather(std::span<const pollfd> entries) {
-  std::map<int, std::uint32_t> events;
-  for (const pollfd& each : entries) {
-    if (each.fd >= 0) events[each.fd] |= static_cast<std::uint16_t>(each.events);
-  }
-  own_descriptor epoll(::epoll_create1(EPOLL_CLOEXEC), "epoll_create1");
-  for (const auto& [descriptor, wanted] : events) {
-    epoll_event event{.events = wanted, .data{}};
-    const int result = ORIGINAL(epoll_ctl)(epoll.get(), EPOLL_CTL_ADD, descriptor, &event);
-    if (errno != EPERM) check(result, "epoll_ctl");  // A regular file's readiness never changes.
-  }
-  return epoll;
 }
 
 ssize_t poll_all(call& current, std::span<pollfd> entries, clock::time_point deadline,
@@ -63,19 +46,17 @@ ssize_t poll_all(call& current, std::span<pollfd> entries, clock::time_point dea
       if (others[index].fd >= 0) entries[index].revents = others[index].revents;
       if (entries[index].revents != 0) ++ready;
     }
-    if (ready > 0 || is_last) return ready;
+    if (ready > 0) return ready;
+    if (is_last) return mask != nullptr && current.takes_signal(mask) ? -EINTR : 0;
 
     is_last = clock::now() >= deadline;
     if (is_last) {
       current.make_progress();
       continue;
     }
-    std::optional<own_descriptor> epoll;
-    if (has_others) epoll.emplace(gather(others));
-    const wait_result result = current.wait({.sockets = sockets,
-                                             .descriptor = epoll ? epoll->get() : -1,
-                                             .deadline = deadline,
-                                             .mask = mask});
+    std::erase_if(others, [](pollfd each) { return each.fd < 0; });
+    const wait_result result =
+        current.wait({.sockets = sockets, .others = others, .deadline = deadline, .mask = mask});
     if (result == wait_result::interrupted) return -EINTR;
   }
 }
@@ -94,7 +75,7 @@ int poll_with(std::span<pollfd> entries, const timespec* timeout, const sigset_t
 class select_sets {
  public:
   select_sets(int count, fd_set* reads, fd_set* writes, fd_set* exceptions) noexcept
-      : count_(count),
+      : count_(needed(count)),
         sets_{{{reads, POLLIN, readable | POLLHUP | POLLERR},
                {writes, POLLOUT, writable | POLLERR},
                {exceptions, POLLPRI, POLLPRI}}} {}
@@ -137,6 +118,15 @@ class select_sets {
     short asks;
     int means;
   };
+
+  /// Some programs pass their limit on descriptors, and rely on the kernel to read no further than
+  /// those that are open.
+  static int needed(int count) noexcept {
+    const int saved = errno;
+    const bool is_loose = count > FD_SETSIZE && ORIGINAL(fcntl)(count - 1, F_GETFD) < 0;
+    errno = saved;
+    return is_loose ? FD_SETSIZE : count;
+  }
 
   static fd_mask bit(int descriptor) noexcept {
     return static_cast<fd_mask>(1UL << (descriptor % NFDBITS));

@@ -22,6 +22,7 @@ class process {
     check(-errno, "pthread_atfork");
     // This is registered before anything of the program's, so it runs after all of that.
     if (::on_exit([](int, void*) { at_exit(); }, nullptr) != 0) throw std::bad_alloc();
+    if (std::at_quick_exit(before_quick_exit) != 0) throw std::bad_alloc();
   }
 
   /// False in a child of `vfork`, which shares our memory but has descriptors of its own.
@@ -29,17 +30,24 @@ class process {
 
   static void note_stream() noexcept { has_streams_ = true; }
 
-  /// No kernel will send what is left once the process has gone, so this waits until the peers'
-  /// libraries have it. They need not have read it.
-  static void deliver_and_close() noexcept {
+  // No kernel will send what is left once the program has gone. So these wait until the peers'
+  // libraries have it, which does not need the peers' programs to read.
+
+  /// For `_exit`, whose callers expect it to be prompt.
+  static void before_quick_exit() noexcept { finish(std::chrono::seconds(10)); }
+
+  /// `execve` may fail, so this closes nothing.
+  static void before_execve() noexcept {
     if (runtime::existing() == nullptr || !owns_marks()) return;
     const auto body = [](call& current) {
-      current.locked([](runtime& shared) { shared.finish(); });
-      while (!current.locked([](runtime& shared) { return shared.has_finished(); })) {
-        ur::context& ctx = runtime::get().context();
-        ctx.run(ctx.sleep(std::chrono::microseconds(200)));
-        current.takes_signal();
-      }
+      current.locked([](runtime& shared) {
+        shared.flush();
+        for (session* each : shared.net().sessions) each->deliver();
+      });
+      const auto is_delivering = [](runtime& shared) {
+        return std::ranges::any_of(shared.net().sessions, &session::is_delivering);
+      };
+      while (current.locked(is_delivering)) current.nap();
       return 0;
     };
     make_call(body, [] { return 0; });
@@ -49,7 +57,11 @@ class process {
   static void at_exit() noexcept {
     // In glibc this only flushes, as `exit` is about to.
     if (has_streams_ && ::fcloseall() != 0) remark("a stream could not be flushed at exit");
-    deliver_and_close();
+    finish(std::chrono::milliseconds(-1));  // The peer timeout bounds it.
+  }
+
+  static void finish(std::chrono::milliseconds limit) noexcept {
+    if (runtime::existing() != nullptr && owns_marks()) runtime::existing()->finish(limit);
   }
 
   static void mark_inherited_sockets() {

@@ -1,9 +1,11 @@
 // Loading, the ends of a process, and io_uring.
 
+#include <alloca.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
-#include <array>
 #include <cstdarg>
+#include <functional>
 
 #include "descriptors.hpp"
 
@@ -28,10 +30,58 @@ int refuse_io_uring() noexcept {
   return -ENOSYS;
 }
 
+/// Calls `execute` with the words of an `execl`. It allocates nothing, for the sake of `vfork`.
+template <std::invocable<char* const*> Execute>
+int with_words(const char* first, std::va_list rest, Execute execute) {
+  std::va_list counted;
+  va_copy(counted, rest);
+  std::size_t count = 1;
+  for (const char* word = first; word != nullptr; word = va_arg(counted, const char*)) ++count;
+  va_end(counted);
+  auto* words = static_cast<char**>(alloca(count * sizeof(char*)));
+  words[0] = const_cast<char*>(first);
+  for (std::size_t index = 1; index < count; ++index) words[index] = va_arg(rest, char*);
+  return execute(words);
+}
+
 }  // namespace
 
+INTERPOSE(int, execve, const char* path, char* const* words, char* const* variables) {
+  process::before_execve();
+  return ORIGINAL(execve)(path, words, variables);
+}
+
+INTERPOSE(int, execvpe, const char* name, char* const* words, char* const* variables) {
+  process::before_execve();
+  return ORIGINAL(execvpe)(name, words, variables);
+}
+
+INTERPOSE(int, execv, const char* path, char* const* words) {
+  return interposed_execve(path, words, environ);
+}
+
+INTERPOSE(int, execvp, const char* name, char* const* words) {
+  return interposed_execvpe(name, words, environ);
+}
+
+INTERPOSE(int, execl, const char* path, const char* first, ...) {
+  std::va_list rest;
+  va_start(rest, first);
+  const int result = with_words(first, rest, std::bind_front(interposed_execv, path));
+  va_end(rest);
+  return result;
+}
+
+INTERPOSE(int, execlp, const char* name, const char* first, ...) {
+  std::va_list rest;
+  va_start(rest, first);
+  const int result = with_words(first, rest, std::bind_front(interposed_execvp, name));
+  va_end(rest);
+  return result;
+}
+
 INTERPOSE(void, _exit, int status) {
-  process::deliver_and_close();
+  process::before_quick_exit();
   ORIGINAL(_exit)(status);
 }
 

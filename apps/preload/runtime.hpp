@@ -1,6 +1,9 @@
 // The process's shared context, and the sockets that it carries.
 #pragma once
 
+#include <pthread.h>
+#include <sys/eventfd.h>
+
 #include <atomic>
 #include <concepts>
 #include <map>
@@ -22,20 +25,21 @@ struct settings {
   static const settings& get() {
     static const settings* const only = [] {
       const char* ports = std::getenv(exec_settings::ports_variable);
+      const char* key = std::getenv(exec_settings::key_variable);
       return new settings{
           exec_settings::port_list(ports != nullptr ? ports : exec_settings::default_ports),
-          std::getenv(exec_settings::no_key_variable) != nullptr};
+          key != nullptr ? key : "", std::getenv(exec_settings::no_key_variable) != nullptr};
     }();
     return *only;
   }
 
   exec_settings::port_list ports;
+  std::string key_file;
   bool no_key;
 };
 
 /// It is made for the first carried socket, and never destroyed: other threads may use it while the
-/// process exits. Except for the static functions, `context` and `locked`, its members are for use
-/// inside `locked`.
+/// process exits. Unless they say otherwise, the members after `locked` are for use inside it.
 class runtime {
  public:
   static runtime& get() {
@@ -119,16 +123,23 @@ class runtime {
     for (const std::shared_ptr<connection>& socket : std::exchange(unflushed_, {})) socket->flush();
   }
 
-  /// Closes every socket as the end of a process does. `has_finished` follows.
-  void finish() {
-    for (const auto& [descriptor, socket] : sockets_) {
-      socket->close(placeholder::resets_on_close(descriptor));
-    }
-    net_.tasks = nullptr;
-    for (session* each : net_.sessions) each->finish();
+  /// Closes every socket as the end of a process does, and waits for at most `limit` until the
+  /// peers have what was sent. The standby thread does the work, so a signal handler may call this.
+  void finish(std::chrono::milliseconds limit) noexcept {
+    exiting_thread_ = ::pthread_self();
+    if (::eventfd_write(exit_request_.get(), 1) != 0) return remark("cannot close the connections");
+    pollfd done{exit_answer_.get(), POLLIN, 0};
+    int count = 0;
+    do count = ORIGINAL(poll)(&done, 1, static_cast<int>(limit.count()));
+    while (count < 0 && errno == EINTR);
+    if (count <= 0) remark("leaving before a peer has all that was sent");
   }
 
-  bool has_finished() const noexcept { return net_.sessions.empty(); }
+  /// Whether another thread has begun to end the process. It takes no lock.
+  bool is_exiting_elsewhere() const noexcept {
+    const pthread_t thread = exiting_thread_;
+    return thread != pthread_t{} && ::pthread_equal(thread, ::pthread_self()) == 0;
+  }
 
  private:
   runtime() : tasks_(ctx_.start(keep_tasks())) {}
@@ -136,6 +147,13 @@ class runtime {
   static ur::context_options context_options() {
     ur::context_options options;
     options.shared = true;
+    return options;
+  }
+
+  static ur::channel_options channel_options() {
+    ur::channel_options options = engine_options(/*no_key=*/true);
+    const std::string& key_file = settings::get().key_file;
+    if (!key_file.empty()) options.authenticator = ur::auth::load_key(key_file);
     return options;
   }
 
@@ -147,16 +165,26 @@ class runtime {
   ur::task<> keep_tasks() {
     auto offer_scope = [this](ur::scope& tasks) -> ur::task<> {
       net_.tasks = &tasks;
-      ur::task_queue<std::monostate> never(1);
-      const auto woken = co_await ur::attempt(never.pop());
+      const ur::result<> asked = co_await ur::attempt(ctx_.readable(exit_request_.get()));
       net_.tasks = nullptr;
+      asked.value();
+      for (const auto& [descriptor, socket] : sockets_) {
+        socket->close(placeholder::resets_on_close(descriptor));
+      }
+      for (session* each : net_.sessions) each->finish();
+      while (!net_.sessions.empty()) co_await ctx_.sleep(std::chrono::microseconds(200));
+      tasks.request_stop();
+      answer_exit();
     };
     try {
       co_await ur::with_scope(offer_scope);
     } catch (const std::exception& failure) {
       remark(std::string("no more connections can be carried: ") + failure.what());
+      answer_exit();
     }
   }
+
+  void answer_exit() { check(::eventfd_write(exit_answer_.get(), 1), "eventfd_write"); }
 
   ur::task<> flush_on_next_pass() {
     co_await ctx_.sleep(std::chrono::seconds(0));
@@ -187,9 +215,10 @@ class runtime {
     const int descriptor = descriptors_of(caller).at(0);
     const int flags = placeholder::flags_of(descriptor);
     const endpoint::socket_address target = caller.remote.for_family(caller.family);
-    placeholder::set_flags(descriptor, flags | O_NONBLOCK);
+    const bool blocks = (flags & O_NONBLOCK) == 0;
+    if (blocks) placeholder::set_flags(descriptor, flags | O_NONBLOCK);
     const int error = ORIGINAL(connect)(descriptor, target.get(), target.size) == 0 ? 0 : errno;
-    placeholder::set_flags(descriptor, flags);
+    if (blocks) placeholder::set_flags(descriptor, flags);
     if (error == 0 || error == EINPROGRESS) return release(caller);
     caller.end(error);
   }
@@ -198,7 +227,7 @@ class runtime {
   static constinit inline std::mutex creation_;
 
   ur::context ctx_{context_options()};
-  network net_{ctx_, streams::frame_pool(ctx_), engine_options(settings::get().no_key)};
+  network net_{ctx_, streams::frame_pool(ctx_), channel_options()};
   dialer dialer_{net_, std::bind_front(&runtime::use_tcp, this)};
   epoll_registry epolls_;
   std::map<int, std::shared_ptr<carried_socket>> sockets_;
@@ -206,6 +235,9 @@ class runtime {
   std::vector<std::shared_ptr<carried_socket>> stale_;  // They cannot be awaited under the lock.
   std::set<std::shared_ptr<connection>> unflushed_;
   bool flush_is_scheduled_ = false;
+  own_descriptor exit_request_{::eventfd(0, EFD_CLOEXEC), "eventfd"};
+  own_descriptor exit_answer_{::eventfd(0, EFD_CLOEXEC), "eventfd"};
+  std::atomic<pthread_t> exiting_thread_{};
   ur::task_handle<> tasks_;
 };
 

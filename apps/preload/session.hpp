@@ -69,6 +69,13 @@ class session {
     out().send(std::move(request));
   }
 
+  /// `is_delivering` is true from now until the peer has all that has been sent.
+  void deliver() {
+    if (can_open() && !std::exchange(is_delivering_, true)) sends_->spawn(await_delivery());
+  }
+
+  bool is_delivering() const noexcept { return is_delivering_ || !can_open(); }
+
   /// Closes the channel once it carries no connection.
   void finish_when_idle() {
     is_wanted_ = false;
@@ -80,7 +87,7 @@ class session {
     if (std::exchange(sends_, nullptr) == nullptr) return;
     while (!connections_.empty()) {
       const std::shared_ptr<connection> next = connections_.begin()->second;
-      if (next->current() == connection::state::connecting) {
+      if (next->is_unanswered()) {
         hand_back(next);
       } else {
         next->on_channel_end();
@@ -90,7 +97,7 @@ class session {
   }
 
  private:
-  streams::outbox out() noexcept { return {peer_, *sends_, large_frames_}; }
+  streams::outbox out() noexcept { return {peer_, *sends_, pending_}; }
 
   ur::task<> send_until_finished(std::function<void()> on_start) {
     auto send = [&](ur::scope& sends) -> ur::task<> {
@@ -102,8 +109,19 @@ class session {
     };
     co_await ur::with_scope(send);
     if (has_ended_) co_return;
-    const ur::result<> closed = co_await ur::attempt(peer_.close());
-    if (!closed && !peer_.peer_has_left()) closed.value();
+    const ur::result<> flushed = co_await ur::attempt(peer_.flush());
+    if (!flushed && !peer_.peer_has_left()) flushed.value();
+    // The peer has everything, so it loses nothing if this becomes a reset.
+    const ur::result<> closed =
+        co_await ur::attempt(ur::with_timeout(peer_.close(), std::chrono::seconds(1)));
+    if (!closed) peer_.reset();
+  }
+
+  ur::task<> await_delivery() {
+    while (pending_.frames > 0) co_await net_->ctx.sleep(std::chrono::milliseconds(1));
+    const ur::result<> flushed = co_await ur::attempt(peer_.flush());
+    if (!flushed && !streams::is_departure(flushed.error())) flushed.value();
+    is_delivering_ = false;
   }
 
   ur::task<> receive_until_ended() {
@@ -111,7 +129,8 @@ class session {
     const ur::result<> end =
         co_await ur::attempt(streams::receive_frames(peer_, net_->pool, std::move(on_frame)));
     const bool was_finishing = !can_open();
-    const bool cuts_connections = !connections_.empty();
+    const bool cuts_connections = std::ranges::any_of(
+        connections_, [](const auto& each) { return each.second->awaits_data(); });
     has_ended_ = true;
     finish();
     if (end.code() == ur::errc::closed || (was_finishing && end.code() == ur::errc::cancelled)) {
@@ -132,7 +151,7 @@ class session {
       case header::kind::credit: return target->on_credit(head.value);
       case header::kind::reset: return target->on_reset(head.value);
       case header::kind::refused:
-        streams::expect(target->current() == connection::state::connecting, "a late refusal");
+        streams::expect(target->is_unanswered(), "a late refusal");
         return hand_back(target);
       default: streams::expect(false, "a frame of an unknown kind");
     }
@@ -143,6 +162,7 @@ class session {
     streams::expect(on_open_ && !connections_.contains(id) && payload.size() >= sizeof both,
                     "a connection that it may not open");
     std::memcpy(&both, payload.data(), sizeof both);
+    streams::expect(!both.caller.is_loopback() || is_local(), "a loopback address as its own");
     both.caller.scope = both.listener.scope = 0;  // They number the other machine's interfaces.
     const auto accepted =
         std::make_shared<connection>(net_->pool, AF_UNSPEC, both.listener, both.caller);
@@ -153,6 +173,12 @@ class session {
     }
     attach(accepted, id);
     out().send({id, header::kind::credit, streams::window});
+  }
+
+  bool is_local() const {
+    return std::ranges::any_of(peer_.lanes(), [](const ur::lane_info& lane) {
+      return lane.kind == ur::lane_kind::shm || lane.name == "tcp:lo";
+    });
   }
 
   void attach(const std::shared_ptr<connection>& added, std::uint64_t id) {
@@ -175,9 +201,10 @@ class session {
   std::map<std::uint64_t, std::shared_ptr<connection>> connections_;
   std::uint64_t last_id_ = 0;
   ur::scope* sends_ = nullptr;  // Null before the start, and once the session is finishing.
-  std::size_t large_frames_ = 0;
+  streams::backlog pending_;
   ur::task_queue<std::monostate> finished_{1};  // It holds nothing. Closing it ends the wait.
   bool is_wanted_ = true;
+  bool is_delivering_ = false;
   bool has_ended_ = false;
 };
 

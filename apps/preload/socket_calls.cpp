@@ -12,13 +12,17 @@ namespace preload {
 namespace {
 
 /// `code` is the caller's return address: the channels' own sockets are never carried.
-bool should_carry(int descriptor, const std::optional<endpoint>& address, const void* code) {
-  const int saved = errno;
-  const bool carries = address &&
-                       settings::get().ports.contains(static_cast<std::uint16_t>(address->port)) &&
-                       placeholder::is_unused_tcp(descriptor) && !is_own_code(code);
-  errno = saved;
-  return carries;
+bool is_listed(int descriptor, const std::optional<endpoint>& address, const void* code) {
+  return address && settings::get().ports.contains(static_cast<std::uint16_t>(address->port)) &&
+         option_of(descriptor, SOL_SOCKET, SO_TYPE) == SOCK_STREAM && !is_own_code(code);
+}
+
+/// A listener on a listed port that was shared or copied before it listened. Its callers would get
+/// round the key.
+bool is_stray_listener(int descriptor, const void* code) {
+  return marks::of_socket(descriptor) == mark::none &&
+         is_listed(descriptor, endpoint::of(descriptor, ORIGINAL(getsockname)), code) &&
+         option_of(descriptor, SOL_SOCKET, SO_ACCEPTCONN) == 1;
 }
 
 /// What `connect` returns now, as a negated error number.
@@ -35,14 +39,15 @@ ssize_t outcome_of_connect(runtime& shared, connection& socket) {
 
 ssize_t connect_to(call& current, int descriptor, const std::optional<endpoint>& target) {
   bool is_first = false;
+  socket_wait waits(current, descriptor, SO_SNDTIMEO);
   const std::shared_ptr<connection> socket = current.locked([&](runtime& shared) {
+    waits.may_block();  // Without the lock, a change to plain TCP could be altering the flags.
     is_first = marks::of_socket(descriptor) == mark::none;
     return is_first ? shared.connect(descriptor, *target) : shared.find<connection>(descriptor);
   });
   if (!socket) return not_carried;
   // Like TCP's, a first call that does not block leaves even a quick outcome for later.
-  if (is_first && !placeholder::blocks(descriptor)) return -EINPROGRESS;
-  socket_wait waits(current, descriptor, SO_SNDTIMEO);
+  if (is_first && !waits.may_block()) return -EINPROGRESS;
   for (;;) {
     const ssize_t result =
         current.locked([&](runtime& shared) { return outcome_of_connect(shared, *socket); });
@@ -134,7 +139,8 @@ INTERPOSE(int, connect, int descriptor, const sockaddr* address, socklen_t size)
   // After a change to plain TCP this waits for the attempt that is under way.
   const auto original = [&] { return ORIGINAL(connect)(descriptor, address, size); };
   if (marks::of_socket(descriptor) != mark::none) return on_socket(descriptor, body, original);
-  const bool carries = should_carry(descriptor, target, __builtin_return_address(0)) &&
+  const bool carries = is_listed(descriptor, target, __builtin_return_address(0)) &&
+                       placeholder::is_unused_tcp(descriptor) &&
                        placeholder::family_of(descriptor) == address->sa_family;
   return carries ? make_call(body, original) : original();
 }
@@ -145,12 +151,15 @@ INTERPOSE(int, listen, int descriptor, int backlog) {
     return ask(descriptor, [](connection&) { return -EINVAL; }, original);
   }
   const std::optional<endpoint> local = endpoint::of(descriptor, ORIGINAL(getsockname));
-  if (!should_carry(descriptor, local, __builtin_return_address(0))) return original();
+  if (!is_listed(descriptor, local, __builtin_return_address(0))) return original();
+  if (option_of(descriptor, SOL_SOCKET, SO_ACCEPTCONN) == 1) return refuse_inherited();
+  if (!placeholder::is_unused_tcp(descriptor)) return original();
   return make_call([&](call& current) { return listen_on(current, descriptor, *local, backlog); },
                    original);
 }
 
 INTERPOSE(int, accept4, int descriptor, sockaddr* address, socklen_t* size, int flags) {
+  if (is_stray_listener(descriptor, __builtin_return_address(0))) return refuse_inherited();
   return on_socket(
       descriptor,
       [&](call& current) { return accept_on(current, descriptor, address, size, flags); },
@@ -158,6 +167,7 @@ INTERPOSE(int, accept4, int descriptor, sockaddr* address, socklen_t* size, int 
 }
 
 INTERPOSE(int, accept, int descriptor, sockaddr* address, socklen_t* size) {
+  if (is_stray_listener(descriptor, __builtin_return_address(0))) return refuse_inherited();
   return on_socket(
       descriptor, [&](call& current) { return accept_on(current, descriptor, address, size, 0); },
       [&] { return ORIGINAL(accept)(descriptor, address, size); });

@@ -18,12 +18,12 @@ using buffers = std::span<const iovec>;
 
 /// Calls `attempt` under the lock until it returns anything but EAGAIN, or `waits` gives up.
 template <std::invocable<connection&> Attempt>
-ssize_t transfer(call& current, int descriptor, socket_wait waits, int events,
-                 const buffer_cursor& cursor, Attempt attempt) {
+ssize_t repeat(call& current, int descriptor, socket_wait waits, int events,
+               const buffer_cursor& cursor, Attempt attempt) {
   interest wanted{nullptr, events};
   std::shared_ptr<connection> socket;
   for (;;) {
-    ssize_t result = current.locked([&](runtime& shared) -> ssize_t {
+    const ssize_t result = current.locked([&](runtime& shared) -> ssize_t {
       if (!socket) wanted.socket = socket = shared.find<connection>(descriptor);
       if (!socket || socket->current() == connection::state::released) return not_carried;
       if (socket->is_closed()) return -EBADF;
@@ -31,12 +31,23 @@ ssize_t transfer(call& current, int descriptor, socket_wait waits, int events,
       shared.flush_soon(socket);
       return -error;
     });
-    if (result == -EAGAIN) {
-      result = -waits.until(wanted, cursor.done() > 0);
-      if (result == 0) continue;
-    }
-    return cursor.done() > 0 ? static_cast<ssize_t>(cursor.done()) : result;
+    if (result != -EAGAIN) return result;
+    if (const int error = waits.until(wanted, cursor.done() > 0); error != 0) return -error;
   }
+}
+
+/// Bytes that have moved are reported, whatever has gone wrong since.
+template <std::invocable<connection&> Attempt>
+ssize_t transfer(call& current, int descriptor, const socket_wait& waits, int events,
+                 const buffer_cursor& cursor, Attempt attempt) {
+  try {
+    const ssize_t result = repeat(current, descriptor, waits, events, cursor, attempt);
+    if (cursor.done() == 0) return result;
+  } catch (const std::exception& failure) {
+    if (cursor.done() == 0) throw;
+    remark(failure.what());
+  }
+  return static_cast<ssize_t>(cursor.done());
 }
 
 ssize_t refuse_urgent_data() {

@@ -40,45 +40,54 @@ inline bool is_departure(const ur::error& failure) {
   return failure.code() == ur::errc::closed || failure.code() == ur::errc::peer_lost;
 }
 
+/// The frames that are on their way, for all streams of a channel.
+struct backlog {
+  /// Far above what the credit of all streams allows. Only answers to a peer that sends and never
+  /// receives can reach it.
+  static constexpr std::size_t limit = max_streams * 64;
+
+  std::size_t frames = 0;
+  std::size_t large_frames = 0;
+};
+
 /// Sends frames on behalf of streams. A frame that has been handed over goes out even if its stream
 /// ends, so nothing is ever cancelled half way.
 class outbox {
  public:
-  /// `large_frames` counts those that are on their way, for all streams of the channel.
-  outbox(ur::channel& peer, ur::scope& tasks, std::size_t& large_frames)
-      : peer_(&peer), tasks_(&tasks), large_frames_(&large_frames) {}
+  outbox(ur::channel& peer, ur::scope& tasks, backlog& pending)
+      : peer_(&peer), tasks_(&tasks), pending_(&pending) {}
 
-  bool carries_bulk() const noexcept { return *large_frames_ > 0; }
+  bool carries_bulk() const noexcept { return pending_->large_frames > 0; }
 
-  void send(const header& bare) { tasks_->spawn(deliver(*peer_, bare)); }
-  void send(frame data) { tasks_->spawn(deliver(*peer_, *large_frames_, std::move(data))); }
+  void send(const header& bare) { tasks_->spawn(deliver(*peer_, *pending_, bare)); }
+  void send(frame data) { tasks_->spawn(deliver(*peer_, *pending_, std::move(data))); }
 
  private:
-  // These may outlive the stream whose outbox this is. They leave it to `receive_frames` to report
-  // that the peer has left, which it does after the peer's last frames.
-
-  static ur::task<> deliver(ur::channel& peer, header bare) {
-    try {
-      co_await peer.send_value(bare, small_tag);
-    } catch (const ur::error& failure) {
-      if (!is_departure(failure)) throw;
-    }
+  static std::span<const std::byte> bytes_of(frame& data) { return data.bytes(); }
+  static std::span<const std::byte> bytes_of(header& bare) {
+    return std::as_bytes(std::span(&bare, 1));
   }
 
-  static ur::task<> deliver(ur::channel& peer, std::size_t& large_frames, frame data) {
-    const bool is_large = data.size() > small_frame;
-    if (is_large) ++large_frames;
+  /// It may outlive the stream whose outbox this is. It leaves it to `receive_frames` to report
+  /// that the peer has left, which that does after the peer's last frames.
+  template <class Frame>
+  static ur::task<> deliver(ur::channel& peer, backlog& pending, Frame data) {
+    const std::span<const std::byte> bytes = bytes_of(data);
+    const bool is_large = bytes.size() > small_frame;
+    expect(++pending.frames <= backlog::limit, "requests, and takes no answers");
+    if (is_large) ++pending.large_frames;
     try {
-      co_await peer.send(data.bytes(), is_large ? large_tag : small_tag);
+      co_await peer.send(bytes, is_large ? large_tag : small_tag);
     } catch (const ur::error& failure) {
       if (!is_departure(failure)) throw;
     }
-    if (is_large) --large_frames;
+    if (is_large) --pending.large_frames;
+    --pending.frames;
   }
 
   ur::channel* peer_;
   ur::scope* tasks_;
-  std::size_t* large_frames_;
+  backlog* pending_;
 };
 
 /// Gives `dispatch` every frame that the peer has delivered, and then throws why the channel ended.

@@ -1,6 +1,7 @@
 // The receiving half of a stream's flow control.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -16,14 +17,14 @@ namespace streams {
 /// That is why a stream that nobody reads holds up no other.
 class receive_window {
  public:
-  /// `capacity` is a power of two, so that frame numbers may wrap round.
-  explicit receive_window(std::uint32_t capacity) : slots_(capacity) {}
+  /// The slots are a power of two, so that frame numbers may wrap round.
+  explicit receive_window(std::uint32_t limit) : limit_(limit), slots_(std::bit_ceil(limit)) {}
 
   void add(frame data) {
     const std::uint32_t number = data.head().value;
-    expect(number - consumed_ < slots_.size() && !slot(number), "data beyond its credit");
+    expect(number - consumed_ < limit_ && !slot(number), "data beyond its credit");
     slot(number).emplace(std::move(data));
-    while (size() < slots_.size() && slot(in_order_)) ++in_order_;
+    while (size() < limit_ && slot(in_order_)) ++in_order_;
   }
 
   /// How many frames are ready, with none missing before them.
@@ -49,6 +50,7 @@ class receive_window {
     return slots_[number % slots_.size()];
   }
 
+  std::uint32_t limit_;
   std::vector<std::optional<frame>> slots_;
   std::uint32_t in_order_ = 0;
   std::uint32_t consumed_ = 0;

@@ -122,7 +122,8 @@ TEST_CASE("no byte of ours reaches a plain listener, or whatever has its second 
   CHECK((event.events == EPOLLOUT && event.data.u64 == 5));
   say(client, "only this");
   REQUIRE(::shutdown(client, SHUT_WR) == 0);
-  CHECK(hear(owned(::accept(listener, nullptr, nullptr)), 100) == "only this");
+  CHECK(hear(owned(int(::syscall(SYS_accept4, int(listener), nullptr, nullptr, 0))), 100) ==
+        "only this");
 }
 
 TEST_CASE("a plain caller is served") {

@@ -141,6 +141,9 @@ TEST_CASE("ppoll lets in a signal that was blocked") {
   CHECK(events_of(ends.server, POLLIN, 15) == 0);
   pollfd asked{ends.server, POLLIN, 0};
   CHECK(outcome(::ppoll(&asked, 1, nullptr, &before)) == -EINTR);
+  REQUIRE(::raise(SIGUSR2) == 0);
+  const timespec at_once{};
+  CHECK(outcome(::ppoll(&asked, 1, &at_once, &before)) == -EINTR);
   REQUIRE(::pthread_sigmask(SIG_SETMASK, &before, nullptr) == 0);
 }
 

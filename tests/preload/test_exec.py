@@ -109,11 +109,12 @@ signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 listener = socket.create_server(("127.0.0.1", 8000))
 print("listening", flush=True)
 signal.sigwait([signal.SIGUSR1])
-for _ in range(3):
+for _ in range(4):
     print(len(listener.accept()[0].makefile("rb").read()))
 """)
         server.expect("^listening")
-        for ending in ("", "os._exit(0)", "libc.fputs(b'x' * 9, ctypes.c_void_p(libc.fdopen(server.detach(), b'w')))"):
+        for ending in ("", "os._exit(0)", "server.close(); libc.execlp(b'true', b'true', None)",
+                       "libc.fputs(b'x' * 9, ctypes.c_void_p(libc.fdopen(server.detach(), b'w')))"):
             self.check_ended_well(self.python(f"""
 import ctypes, os, socket
 libc = ctypes.CDLL(None)
@@ -123,7 +124,7 @@ for _ in range(400):
     server.sendall(bytes(10_000))
 {ending}""").wait(), "")
         server.process.send_signal(signal.SIGUSR1)
-        self.check_ended_well(server.wait(), "listening\n4000000\n4000000\n4000009\n")
+        self.check_ended_well(server.wait(), "listening\n" + "4000000\n" * 3 + "4000009\n")
 
     def test_a_peer_that_is_killed_resets_its_connections(self) -> None:
         server = self.python(ECHO_ONCE + "caller.recv(1)", "127.0.0.1")
@@ -139,6 +140,8 @@ for _ in range(400):
             "if os.fork() == 0: client.send(b'wrong')\nos.wait()",
             "if os.fork() == 0: listener.accept()\nos.wait()",
             f"subprocess.run([sys.executable, '-c', {child!r}, str(client.fileno())], pass_fds=[client.fileno()])",
+            "shared = socket.socket(); shared.bind(('127.0.0.1', 8005)); copy = shared.dup(); shared.listen()\n"
+            "try: copy.accept()\nexcept OSError: pass",
             "subprocess.run(['echo', 'wrong'], stdout=client)",
             "try: socket.send_fds(socket.socketpair()[0], [b'x'], [client.fileno()])\nexcept OSError: pass",
         ):
@@ -161,6 +164,32 @@ socket.create_server(("127.0.0.1", 8000)).close()
 caller.close()
 print(os.wait()[1])
 """).wait(), "b'child'\n0\n")
+
+    def test_a_wait_needs_no_free_descriptor(self) -> None:
+        self.check_ended_well(self.python(CONNECTED + """
+import resource, select, threading
+threading.Timer(0.1, client.send, [b"late"]).start()
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+print(len(select.select([server, listener], [], [])[0]), server.recv(100))
+""").wait(), "1 b'late'\n")
+
+    def test_exit_shows_other_threads_no_error_and_waits_for_no_idle_peer(self) -> None:
+        server = self.python(ECHO_ONCE + "caller.close(); listener.accept()", "127.0.0.1")
+        server.expect("^listening")
+        client = self.python(ASK + """    server.recv(1)
+import ctypes, signal, threading, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+threading.Thread(target=socket.create_server(("127.0.0.1", 8005)).accept).start()
+print("ready", flush=True)
+signal.sigwait([signal.SIGUSR1])
+ctypes.CDLL(None).exit(0)
+""")
+        client.expect("^ready")
+        server.process.send_signal(signal.SIGSTOP)
+        client.process.send_signal(signal.SIGUSR1)
+        done = client.wait()
+        self.check_ended_well(done, "hello\nready\n")
+        self.assertNotIn("Error", done.stderr)
 
     def test_io_uring_is_refused_with_a_message(self) -> None:
         # The tool's own `bench` is such a program, and turns to epoll.

@@ -46,7 +46,7 @@ class session {
   }
 
  private:
-  outbox out() noexcept { return {*peer_, *tasks_, large_frames_}; }
+  outbox out() noexcept { return {*peer_, *tasks_, pending_}; }
 
   ur::task<> receive_all(ur::scope& tasks) {
     tasks_ = &tasks;
@@ -100,7 +100,7 @@ class session {
   ur::channel* peer_;
   ur::scope* tasks_ = nullptr;
   std::optional<std::string> target_;
-  std::size_t large_frames_ = 0;
+  backlog pending_;
   std::map<std::uint64_t, stream> streams_;
 };
 
