@@ -203,8 +203,8 @@ class connection final : public carried_socket {
   bool was_reported = false;
 
  private:
-  /// A frame of this size is worth sending without waiting for more.
-  static constexpr std::size_t merge_limit = streams::small_frame;
+  /// A frame of this size leaves at once, so that the peer can work on it while more is sent.
+  static constexpr std::size_t merge_limit = 16 << 10;
   /// A window, a send queue, and the end of the stream.
   static constexpr std::uint32_t most_unread = (2 * streams::window) + 1;
 

@@ -27,6 +27,7 @@ if get_option('b_sanitize') == 'none'
     },
     workdir: meson.current_source_dir(),
     depends: [usbrdma_tool, preload_library],
+    suite: 'loopless',
     timeout: 60,
   )
 endif
