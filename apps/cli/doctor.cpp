@@ -27,6 +27,9 @@ void run_doctor(const doctor_options& options) {
                              " holds no sysfs, so nothing can be checked");
   }
   doctor::check_system(machine);
+  doctor::check_idle_states(machine);
+  doctor::check_key(machine);
+  doctor::check_lane_choice(machine);
   doctor::check_interfaces(machine);
   doctor::check_shared_subnets(machine);
   doctor::check_thunderbolt(machine);

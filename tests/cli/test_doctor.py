@@ -1,5 +1,7 @@
 import json
+import re
 import shutil
+import subprocess
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +14,7 @@ SUMMARY = "sys/kernel/debug/thunderbolt_ibverbs/summary"
 PEERS = "sys/kernel/debug/thunderbolt_ibverbs/peers"
 DEVICE = "sys/class/infiniband/usb4_rdma0"
 PROVIDERS = "usr/lib/x86_64-linux-gnu/libibverbs"
+CPU = "sys/devices/system/cpu/cpu1"
 NO_GID = ":".join(["0000"] * 8)
 SWITCHES = "bind_services allocate_rings start_rings negotiate_native enable_tunnels register_verbs"
 
@@ -39,6 +42,8 @@ HEALTHY: Files = {
     "proc/sys/kernel/osrelease": "6.14.0-15-generic",
     "sys/devices/system/node/node0/cpulist": "0-3",
     "sys/devices/system/node/node1/cpulist": "4-7",
+    f"{CPU}/cpuidle/state2/name": "C2",
+    f"{CPU}/cpuidle/state2/latency": "18",
     "sys/class/net/eth0/operstate": "up",
     "sys/class/net/eth0/speed": "2500",
     "sys/class/net/eth0/mtu": "1500",
@@ -87,6 +92,15 @@ def renamed(name: str, driver: str) -> Files:
 
 
 SMALL_MEMLOCK: Files = {"proc/self/limits": "Max locked memory         8388608   8388608   bytes"}
+DEEP_IDLE: Files = {f"{CPU}/cpuidle/state3/name": "C3", f"{CPU}/cpuidle/state3/latency": "350"}
+FEDORA: Files = {"etc/os-release": 'NAME="Fedora Linux"\nVERSION_ID=42\nID=fedora'}
+EMPTY_SOCKET: Files = {
+    "sys/class/net/eth1/device/driver": "-> ../igc",
+    "sys/class/net/eth1/operstate": "down",
+    "sys/class/net/eth1/flags": "0x1003",
+    "sys/class/net/eth1/carrier_up_count": "0",
+}
+UNPLUGGED: Files = {**EMPTY_SOCKET, "sys/class/net/eth1/carrier_up_count": "1"}
 MELLANOX: Files = {
     **renamed("rocep1s0", "mlx5_core"),
     "etc/libibverbs.d/mlx5.driver": "driver mlx5",
@@ -104,7 +118,7 @@ FAULTS: list[tuple[Files, str, str]] = [
     ({f"{BUS}/domain0/security": "none"}, "warning security", "firmware"),
     ({f"{BUS}/0-2": None}, "warning no-peer", "40 Gb/s cable"),
     ({f"{BUS}/0-2/unique_id": "near"}, "error loop", "both ends"),
-    ({f"{BUS}/0-2/tx_speed": "10.0 Gb/s"}, "warning link-speed", "2 x 10 Gb/s"),
+    ({f"{BUS}/0-2/tx_speed": "10.0 Gb/s"}, "warning link-speed", "2 x 10 Gb/s in one direction"),
     ({f"{BUS}/0-2/rx_lanes": "1"}, "warning link-speed", "1 x 20 Gb/s"),
     ({f"{BUS}/0-2/vendor_name": "Apple Inc."}, "warning apple", "Mac"),
     ({f"{BUS}/0-2.1": None}, "warning peer-driver", "box-b"),
@@ -135,10 +149,24 @@ FAULTS: list[tuple[Files, str, str]] = [
     ({f"{DEVICE}/ports/1/gids/1": NO_GID}, "error gid", "roce_netdev"),
     ({f"{DEVICE}/device/numa_node": "1"}, "warning numa", "--cpunodebind=1"),
     (MELLANOX, "warning mtu", "ip link set eth0 mtu 4200"),
+    (UNPLUGGED, "warning interface", "eth1 it is down: it has no carrier"),
+    ({"sys/class/net/tb0/operstate": "down", "sys/class/net/tb0/flags": "0x1003"}, "error interface", "plug its cable in"),
+    (DEEP_IDLE, "warning idle-states", "C3, takes up to 350 us"),
+    ({**DEEP_IDLE, f"{CPU}/power/pm_qos_resume_latency_us": "0"}, "warning idle-states", "linux-cpupower"),
+    ({**FEDORA, **DEEP_IDLE}, "warning idle-states", "kernel-tools"),
+    ({**FEDORA, "sys/class/net/tb0/mtu": "1500"}, "warning mtu", 'device show tb0)" ethernet.mtu 65520'),
+    ({**FEDORA, "sys/class/net/tb0/operstate": "down"}, "error interface", "nmcli device connect tb0"),
+    ({**FEDORA, **MELLANOX, f"{PROVIDERS}/libmlx5-rdmav34.so": None}, "error provider", "dnf reinstall libibverbs"),
 ]
 
 # What looks like a fault and is none.
 HARMLESS: dict[str, Files] = {
+    "a socket never had a cable": EMPTY_SOCKET,
+    "a port was switched off": {**UNPLUGGED, "sys/class/net/eth1/flags": "0x1002"},
+    "Wi-Fi is out of reach": {**UNPLUGGED, "sys/class/net/eth1/wireless": ""},
+    "the deep idle state is disabled": {**DEEP_IDLE, f"{CPU}/cpuidle/state3/disable": "1"},
+    "the CPU may not sleep deeply": {**DEEP_IDLE, f"{CPU}/power/pm_qos_resume_latency_us": "n/a"},
+    "a program keeps all CPUs from it": {**DEEP_IDLE, "dev/cpu_dma_latency": "\x14\0\0\0"},
     "huge pages are off": {"sys/kernel/mm/transparent_hugepage/enabled": "always madvise [never]"},
     "frames came after a queue pair closed": {SUMMARY: "data_rx_no_qp: 12"},
     "the driver took the cable's second rail only": {
@@ -194,6 +222,47 @@ class Doctor(ToolTest):
         for name, changes in HARMLESS.items():
             with self.subTest(name):
                 self.succeeds("doctor", "--strict", "--root", self.machine(changes))
+
+    def finding(self, check: str, *arguments: object, **variables: str) -> str:
+        """The worst finding of one check, as one line."""
+        found = json.loads(self.start("doctor", "--json", *arguments, env=variables).wait().stdout)["findings"]
+        return min(" ".join(each.values()) for each in found if each["check"] == check)
+
+    def test_a_key_that_is_missing_or_open_is_an_error_and_the_fix_mends_it(self) -> None:
+        config = self.folder() / "it's $(here)"
+        key = config / "usbrdma/key"
+        user = {"XDG_CONFIG_HOME": str(config)}
+        self.assertRegex(self.finding("key", **user), "^ok .*none at|without sudo")
+        self.assertRegex(self.finding("key", USBRDMA_KEY_FILE=str(key)), "^error .*No such file.*usbrdma keygen")
+        self.succeeds("keygen", env=user)
+        healthy = self.finding("key", **user)
+        key.chmod(0o644)
+        fix = re.fullmatch("error .*open to every user.*`. (chmod .*), and make .*", self.finding("key", **user))
+        assert fix
+        subprocess.run(["sh", "-c", fix[1]], check=True)
+        self.assertEqual(self.finding("key", USBRDMA_KEY_FILE=str(key)), healthy)
+        key.unlink()
+        self.succeeds("keygen", env=user)
+        self.assertNotEqual(self.finding("key", **user), healthy)
+
+    def test_lanes_are_compared_with_what_the_machine_has(self) -> None:
+        root = self.machine({})
+        for lanes, expected in [
+            ("tcp:tb0, verbs:usb4_rdma0,verbs,shm", "^ok"),
+            ("tcp:tb0,tcp:tb1", "^warning .*'tcp:tb1' matches nothing"),
+            ("tcp:thunderbolt0", "^error .*no channel can open.*tcp:tb0, verbs:usb4_rdma0"),
+            ("verbs:tb0", "^error"),
+            ("tcp,rdma", "^error .*'rdma'.* not a kind"),
+            ("tcp,", "^error .*''"),
+        ]:
+            self.assertRegex(self.finding("lanes", "--root", root, USBRDMA_LANES=lanes), expected)
+
+    def test_a_pulled_cable_is_found_at_both_ends(self) -> None:
+        hosts = self.hosts("up", "open", "open")
+        hosts("pull", 1)
+        for host, words in enumerate(["it is switched off", "it has no carrier"]):
+            output = self.start("doctor", prefix=hosts.on(host)).wait().stdout
+            self.assertEqual(re.findall("warning +(cable.*)", output), [f"cable1: it is down: {words}"])
 
     def test_a_busy_rail_with_no_credits_left_is_not_wedged(self) -> None:
         root = self.machine({PEERS: peers(0)})

@@ -1,10 +1,13 @@
 import json
+import subprocess
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tool import Finished, Hosts, ToolTest
 
 TRIANGLE = [[None, "cable0", "cable2"], ["cable0", None, "cable1"], ["cable2", "cable1", None]]
+QUICK = ("--min-rate", "1mbit", "--seconds", 0.02)
 
 
 def hostfile(matrix: list[Any]) -> dict[str, Any]:
@@ -58,7 +61,7 @@ class Topo(ToolTest):
     def test_crossed_cables_are_named_with_where_they_lead(self) -> None:
         hosts = self.hosts("ring", 3)
         swapped = [[None, "cable2", "cable0"], *TRIANGLE[1:]]
-        found = self.faults(hosts, 3, "--devices", self.file(swapped), "--min-rate", "1mbit", "--seconds", 0.02)
+        found = self.faults(hosts, 3, "--devices", self.file(swapped), *QUICK)
         self.assertEqual(found, [
             "crossed: cable2 of rank 0 should reach cable0 of rank 1, but cable2 of rank 0 reaches cable2 of rank 2",
             "crossed: cable0 of rank 0 should reach cable2 of rank 2, but cable0 of rank 0 reaches cable0 of rank 1",
@@ -66,15 +69,14 @@ class Topo(ToolTest):
 
     def test_a_missing_cable_is_found_against_a_file_or_a_shape_and_drawn(self) -> None:
         hosts = self.hosts("chain", 3)
-        quick = ("--min-rate", "1mbit", "--seconds", 0.02)
         self.assertEqual(
-            self.faults(hosts, 3, "--hostfile", self.file(hostfile(TRIANGLE)), *quick),
+            self.faults(hosts, 3, "--hostfile", self.file(hostfile(TRIANGLE)), *QUICK),
             ["missing: cable2 of rank 0 should reach cable2 of rank 2, but nothing crosses there"],
         )
-        drawing = self.survey(hosts, 3, 1, "--dot", "--expect", "ring", *quick).stdout
+        drawing = self.survey(hosts, 3, 1, "--dot", "--expect", "ring", *QUICK).stdout
         self.assertRegex(drawing, r'(?s)^graph cluster \{.*1 -- 2 \[taillabel="cable1".*0 -- 2 \[label="missing".*\}\n$')
-        self.assertIn("no faults", self.survey(hosts, 3, 0, "--expect", "chain", *quick).stdout)
-        self.assertIn("describes 1 ranks, but the group has 3", self.survey(hosts, 3, 1, "--devices", self.file([[None]]), *quick).stderr)
+        self.assertIn("no faults", self.survey(hosts, 3, 0, "--expect", "chain", *QUICK).stdout)
+        self.assertIn("describes 1 ranks, but the group has 3", self.survey(hosts, 3, 1, "--devices", self.file([[None]]), *QUICK).stderr)
 
     def test_one_rank_alone_has_checked_nothing_and_says_so(self) -> None:
         self.fails(1, "no cable was tried", "topo")
@@ -107,3 +109,124 @@ class Topo(ToolTest):
                 self.fails(1, words, "topo", "--hostfile", self.file(content))
         self.fails(1, "/no/such/file: No such file", "topo", "--hostfile", "/no/such/file")
         self.fails(1, "Is a directory", "topo", "--hostfile", self.folder())
+
+
+class TopoBesideALan(ToolTest):
+    """The ranks meet over a switch, whatever has become of their cables."""
+
+    def cluster(self, size: int, *cables: object) -> None:
+        self.lab = self.hosts(*cables)
+        self.order: Sequence[int] = range(size)
+        switch = f"{self.lab.name}-99"
+        subprocess.run(["ip", "netns", "add", switch], check=True)
+        self.ip(99, "link add switch up type bridge")
+        for host in range(size):
+            self.ip(host, f"link add eth0 index 40 up type veth peer name port{host} index {50 + host} netns {switch}",
+                    f"address add 192.0.2.1{host}/24 dev eth0")
+            self.ip(99, f"link set port{host} up master switch")
+
+    def ip(self, host: int, *commands: str) -> None:
+        subprocess.run(["ip", "-n", f"{self.lab.name}-{host}", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+    def report(self, *arguments: object, env: Sequence[Mapping[str, str]] = ({},) * 4) -> Any:
+        place = {"USBRDMA_SIZE": str(len(self.order)), "USBRDMA_COORDINATOR": "192.0.2.10:7471"}
+        ranks = [
+            self.start("topo", "--json", *arguments, prefix=self.lab.on(host), env={**place, "USBRDMA_RANK": str(rank), **env[rank]})
+            for rank, host in enumerate(self.order)
+        ]
+        results = [rank.wait() for rank in ranks]
+        self.assertTrue(results[0].stdout, results)
+        report = json.loads(results[0].stdout)
+        self.assertEqual({each.returncode for each in results}, {int(bool(report["faults"]))}, results)
+        self.fixes = [each["fix"] for each in report["faults"]]
+        self.assertNotIn("", self.fixes)
+        return report
+
+    def faults(self, *arguments: object, env: Sequence[Mapping[str, str]] = ({},) * 4) -> list[str]:
+        return [f"{each['kind']}: {each['message']}" for each in self.report(*QUICK, *arguments, env=env)["faults"]]
+
+    def file(self, content: object) -> Path:
+        path = self.folder() / "hosts.json"
+        path.write_text(json.dumps(content))
+        return path
+
+    def test_a_cable_that_is_slow_one_way_is_named_in_that_direction(self) -> None:
+        self.cluster(2, "up", "open")
+        for slow in 0, 1:
+            for host in 0, 1:
+                rate = "20mbit" if host == slow else "400mbit"
+                self.lab("exec", host, "tc", *f"qdisc replace dev cable0 root tbf rate {rate} burst 32kb latency 5ms".split())
+            report = self.report("--seconds", 0.1, env=[{"USBRDMA_LANES": "tcp:cable0"}] * 2)
+            (fault,), (lane,) = report["faults"], report["lanes"]
+            self.assertRegex(fault["message"], f"^cable0 of rank {slow} to cable0 of rank {1 - slow} .* in the other direction")
+            self.assertEqual(lane["reverse_bytes_per_second"] < lane["bytes_per_second"], slow == 1)
+
+    def test_the_lan_does_not_complete_a_ring(self) -> None:
+        self.cluster(3, "chain", 3)
+        expected = ["missing: nothing joins rank 0 and rank 2 but the LAN, on eth0 of rank 0"]
+        self.assertEqual(self.faults("--expect", "ring"), expected)
+        self.assertEqual(self.faults("--expect", "mesh"), expected)
+        self.assertEqual(self.faults("--expect", "chain"), [])
+
+    def test_a_switch_alone_is_a_mesh_and_carries_a_tcp_ring_but_is_no_ring_of_cables(self) -> None:
+        self.cluster(3, "hosts", 3)
+        tcp_ring = self.file({"backend": "ring", "hosts": [{"ssh": name} for name in "abc"]})
+        self.assertEqual(self.faults("--expect", "mesh"), [])
+        self.assertEqual(self.faults("--hostfile", tcp_ring), [])
+        self.assertEqual(len(self.faults("--expect", "ring")), 3)
+
+    def test_between_two_machines_the_lan_is_what_has_both_default_routes(self) -> None:
+        self.cluster(2, "hosts", 2)
+        self.ip(0, "route add default via 192.0.2.11")
+        self.assertEqual(self.faults("--expect", "chain"), [])
+        self.ip(1, "route add default via 192.0.2.1")
+        self.assertEqual(self.faults("--expect", "chain"), ["missing: nothing joins rank 0 and rank 1 but the LAN, on eth0 of rank 0"])
+
+    def test_hosts_out_of_order_are_given_the_right_one(self) -> None:
+        self.cluster(4, "ring", 4)
+        self.order = [0, 2, 1, 3]
+        matrix = [[None, None, "cable0", "cable3"], [None, None, "cable1", "cable2"],
+                  ["cable0", "cable1", None, None], ["cable3", "cable2", None, None]]
+        expected = [
+            "missing: nothing joins rank 0 and rank 1 but the LAN, on eth0 of rank 0",
+            "missing: nothing joins rank 2 and rank 3 but the LAN, on eth0 of rank 2",
+            "order: the cables join the ranks in the order 0, 2, 1, 3",
+        ]
+        self.assertEqual(self.faults("--hostfile", self.file({**hostfile(matrix), "backend": "jaccl-ring"})), expected)
+        self.assertEqual(self.fixes[-1], "list the hosts as box-0, box-2, box-1, box-3")
+        self.assertEqual(self.faults(env=[{"JACCL_IBV_DEVICES": str(self.file(matrix)), "JACCL_RING": "1"}] * 4), expected)
+
+    def test_a_cable_that_is_down_or_silent_is_found_without_a_plan(self) -> None:
+        self.cluster(2, "up", "open", "open")
+        for host in 0, 1:
+            self.ip(host, "link add docker0 up type bridge", "address add 172.17.0.1/16 dev docker0")
+        self.lab("pull", 0)
+        self.lab("mute", 1)
+        self.assertEqual(self.faults(), [
+            "down: cable0 of rank 0 is down: it is switched off",
+            "down: cable0 of rank 1 is down: it has no carrier",
+            "down: cable1 of rank 0 and cable1 of rank 1 share 10.88.1.0/30, but nothing crosses between them",
+        ])
+        self.assertEqual(self.faults(env=[{"USBRDMA_LANES": "tcp:eth0"}] * 2), [])
+
+    def test_an_mtu_that_differs_is_named_once(self) -> None:
+        self.cluster(3, "chain", 3)
+        self.lab("mtu", 1, 2, 4000)
+        self.ip(1, "link set eth0 mtu 1400")
+        self.assertEqual(self.faults(), [
+            "mtu: eth0 of rank 1 has MTU 1400, but eth0 of rank 0 has 1500",
+            "mtu: cable1 of rank 2 has MTU 4000, but cable1 of rank 1 has 9000",
+        ])
+        self.assertRegex(self.fixes[1], "^on rank 2, sudo .*cable1.*mtu 9000")
+
+    def test_lanes_that_match_nothing_are_a_fault_and_not_a_failure_to_join(self) -> None:
+        self.cluster(3, "chain", 3)
+        self.assertEqual(
+            self.faults(env=[{}, {}, {"USBRDMA_LANES": "tcp:cable0"}]),
+            ["lanes: USBRDMA_LANES of rank 2 has 'tcp:cable0', which matches nothing"],
+        )
+        self.assertIn("tcp:cable1, tcp:eth0", self.fixes[0])
+        self.assertEqual(
+            self.faults(env=[{"USBRDMA_LANES": "verbs, tcp:eth0, tcp:cable0, tcp:cabel1"}] * 3),
+            ["lanes: USBRDMA_LANES of rank 0 has 'tcp:cabel1', which matches nothing"],
+        )

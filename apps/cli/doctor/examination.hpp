@@ -122,6 +122,9 @@ inline const path usb4_driver = "sys/module/thunderbolt_ibverbs";
 inline const path usb4_debugfs = "sys/kernel/debug/thunderbolt_ibverbs";
 
 void check_system(examination& machine);
+void check_idle_states(examination& machine);
+void check_key(examination& machine);
+void check_lane_choice(examination& machine);
 void check_interfaces(examination& machine);
 void check_shared_subnets(examination& machine);
 void check_rdma(examination& machine);

@@ -10,6 +10,7 @@
 #include <usbrdma/usbrdma.hpp>
 
 #include "../units.hpp"
+#include "advice.hpp"
 #include "examination.hpp"
 
 namespace cli::doctor {
@@ -91,7 +92,7 @@ bool explain_missing_provider(examination& machine, const rdma_device& device) {
   const std::string install = device.is_usb4()
                                   ? "build and install the provider of thunderbolt-ibverbs against "
                                     "this machine's rdma-core"
-                                  : "sudo apt install --reinstall ibverbs-providers";
+                                  : advice::for_machine(machine).reinstall_providers();
   const std::string entry = "etc/libibverbs.d/" + device.provider + ".driver";
   if (abis.empty()) {
     machine.error("provider", device.name, library + " is missing", install);
@@ -114,9 +115,9 @@ bool check_provider(examination& machine, const rdma_device& device,
   if (std::ranges::count(listed, device.name, &usbrdma::verbs::device_info::name) != 0) return true;
   if (explain_missing_provider(machine, device)) return false;
   if (!machine.live()) return true;
-  machine.error(
-      "provider", device.name, "the kernel has it, but no provider library takes it",
-      "install its provider (ibverbs-providers); IBV_SHOW_WARNINGS=1 ibv_devices says more");
+  machine.error("provider", device.name, "the kernel has it, but no provider library takes it",
+                advice::for_machine(machine).reinstall_providers() +
+                    "; IBV_SHOW_WARNINGS=1 ibv_devices says more");
   return false;
 }
 
@@ -161,7 +162,7 @@ bool check_port(examination& machine, const rdma_device& device, const std::stri
     machine.warning(
         "mtu", subject,
         format("MTU %ld on %s keeps RoCE packets below 4096 bytes", mtu, interface.c_str()),
-        "sudo ip link set " + interface + " mtu 4200, at both ends and on any switch");
+        advice::for_machine(machine).set_mtu(interface, 4200) + ", at both ends and on any switch");
   }
   return true;
 }

@@ -7,21 +7,12 @@
 #include <usbrdma/usbrdma.hpp>
 
 #include "examination.hpp"
+#include "ports.hpp"
 
 namespace cli::doctor {
 namespace {
 
 using interface_names = std::set<std::string>;
-
-/// Such as "192.0.2.0/24".
-std::string subnet_text(const usbrdma::local_address& address) {
-  std::string text;
-  for (unsigned octet = 0; octet < 4; ++octet) {
-    const unsigned bits = std::min(8U, address.prefix - std::min(address.prefix, 8 * octet));
-    text += std::to_string(address.host.at(octet) & (0xff00U >> bits)) + (octet < 3 ? "." : "/");
-  }
-  return text + std::to_string(address.prefix);
-}
 
 /// Whether `name` has `value` on any of `sharing`. The kernel takes the greater of two.
 bool any_has_setting(const examination& machine, const interface_names& sharing, const char* name,
@@ -68,10 +59,14 @@ void check_shared_subnets(examination& machine) {
   std::map<std::string, interface_names> subnets;
   interface_names with_ipv6;
   for (const usbrdma::local_address& each : usbrdma::local_addresses()) {
-    if (each.host.size() == 4) {
-      if (each.prefix < 32) subnets[subnet_text(each)].insert(each.interface);
-    } else if (each.host.at(0) == 0xfe && (each.host.at(1) & 0xc0) == 0x80) {
+    if (each.host.size() == 16 && each.host[0] == 0xfe && (each.host[1] & 0xc0) == 0x80) {
       with_ipv6.insert(each.interface);
+    }
+  }
+  for (const port& each : list_ports(machine)) {
+    if (each.state == port_state::switched_off) continue;
+    for (const std::string& subnet : each.subnets) {
+      if (!subnet.ends_with("/32")) subnets[subnet].insert(each.name);
     }
   }
   for (const auto& [subnet, sharing] : subnets) {

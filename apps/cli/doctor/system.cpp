@@ -5,7 +5,9 @@
 #include <usbrdma/usbrdma.hpp>
 
 #include "../units.hpp"
+#include "advice.hpp"
 #include "examination.hpp"
+#include "ports.hpp"
 
 namespace cli::doctor {
 namespace {
@@ -55,41 +57,37 @@ void check_memlock(examination& machine) {
       "systemd service needs LimitMEMLOCK=infinity, and a container --ulimit memlock=-1");
 }
 
-bool has_address(const std::string& interface) {
-  return std::ranges::any_of(usbrdma::local_addresses(), [&](const usbrdma::local_address& each) {
-    return each.interface == interface && each.host.size() == 4;
-  });
-}
-
-void check_thunderbolt_interface(examination& machine, const std::string& name) {
+void check_thunderbolt_interface(examination& machine, const port& cable, const advice& commands) {
   constexpr long best_mtu = 65520;
-  const path folder = interfaces / name;
-  const long mtu = machine.number(folder / "mtu").value_or(0);
-  if (machine.read(folder / "operstate") == "down") {
-    return machine.error("interface", name, "down",
-                         "sudo ip link set " + name + " up, and the same at the other end");
+  const std::string& name = cable.name;
+  if (cable.state != port_state::up) {
+    return machine.error("interface", name, "it " + describe_outage(cable),
+                         mend_outage(cable, commands));
   }
-  if (machine.live() && !has_address(name) && !machine.exists(folder / "master")) {
+  if (machine.live() && cable.subnets.empty() && !machine.exists(interfaces / name / "master")) {
     machine.warning("address", name, "has no IPv4 address",
-                    "give the cable a subnet of its own: sudo ip address add 10.77.N.1/30 dev " +
-                        name + ", and .2 at the other end");
+                    "give the cable a subnet of its own: " +
+                        commands.add_address(name, "10.77.N.1/30") + ", and .2 at the other end");
   }
-  if (mtu >= best_mtu) return machine.ok("mtu", name, format("up, MTU %ld", mtu));
-  machine.warning("mtu", name, format("MTU %ld costs speed on Thunderbolt", mtu),
-                  format("sudo ip link set %s mtu %ld, at both ends", name.c_str(), best_mtu));
+  if (cable.mtu >= best_mtu) return machine.ok("mtu", name, format("up, MTU %ld", cable.mtu));
+  machine.warning("mtu", name, format("MTU %ld costs speed on Thunderbolt", cable.mtu),
+                  commands.set_mtu(name, best_mtu) + ", at both ends");
 }
 
-void check_ethernet(examination& machine, const std::string& name) {
-  const path folder = interfaces / name;
-  if (machine.read(folder / "operstate") != "up") return;
-  const long speed = machine.number(folder / "speed").value_or(-1);
-  const long mtu = machine.number(folder / "mtu").value_or(0);
+void check_ethernet(examination& machine, const port& cable, const advice& commands) {
+  const std::string& name = cable.name;
+  if (cable.is_cabled && cable.state != port_state::up) {
+    return machine.warning("interface", name, "it " + describe_outage(cable),
+                           mend_outage(cable, commands));
+  }
+  if (machine.read(interfaces / name / "operstate") != "up") return;
+  const long speed = machine.number(interfaces / name / "speed").value_or(-1);
   if (speed > 0 && speed < 1000) {
     return machine.warning("speed", name, format("the link came up at only %ld Mb/s", speed),
                            "try another cable or switch port");
   }
   const std::string rate = speed > 0 ? format(", %ld Mb/s", speed) : "";
-  machine.ok("interface", name, format("up%s, MTU %ld", rate.c_str(), mtu));
+  machine.ok("interface", name, format("up%s, MTU %ld", rate.c_str(), cable.mtu));
 }
 
 }  // namespace
@@ -100,11 +98,12 @@ void check_system(examination& machine) {
 }
 
 void check_interfaces(examination& machine) {
-  for (const std::string& name : machine.list(interfaces)) {
-    if (machine.link(interfaces / name / "device/driver") == "thunderbolt-net") {
-      check_thunderbolt_interface(machine, name);
+  const advice commands = advice::for_machine(machine);
+  for (const port& each : list_ports(machine)) {
+    if (machine.link(interfaces / each.name / "device/driver") == "thunderbolt-net") {
+      check_thunderbolt_interface(machine, each, commands);
     } else {
-      check_ethernet(machine, name);
+      check_ethernet(machine, each, commands);
     }
   }
 }

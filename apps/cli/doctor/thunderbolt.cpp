@@ -43,10 +43,12 @@ void check_controller(examination& machine, const std::string& domain) {
 void check_link_speed(examination& machine, const path& peer, const std::string& subject) {
   std::string slowest;
   long least = 0;
+  bool is_one_way = false;
   for (const std::string direction : {"rx", "tx"}) {
     const long speed = machine.number(peer / (direction + "_speed")).value_or(0);
     const long lanes = machine.number(peer / (direction + "_lanes")).value_or(0);
     if (speed <= 0 || speed > 1000 || lanes <= 0 || lanes > 16) continue;
+    is_one_way = least != 0 && speed * lanes != least;
     if (least != 0 && speed * lanes >= least) continue;
     least = speed * lanes;
     slowest = format("%ld x %ld Gb/s", lanes, speed);
@@ -54,7 +56,9 @@ void check_link_speed(examination& machine, const path& peer, const std::string&
   if (least == 0)
     return machine.ok("link-speed", subject, "connected, at a speed that is not shown");
   if (least >= 40) return machine.ok("link-speed", subject, slowest);
-  machine.warning("link-speed", subject, "the link trained at " + slowest + ", not 2 x 20 Gb/s",
+  machine.warning("link-speed", subject,
+                  "the link trained at " + slowest + (is_one_way ? " in one direction" : "") +
+                      ", not 2 x 20 Gb/s",
                   "plug it in again; if that does not help, use a certified 40 Gb/s cable");
 }
 

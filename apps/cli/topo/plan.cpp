@@ -92,6 +92,7 @@ class plan_reader {
   void read_backend(const nlohmann::json& backend) {
     if (backend == "ring" || backend == "jaccl-ring") {
       plan_.links = shape::ring;
+      plan_.allows_lan = backend == "ring";
     } else if (!backend.is_null() && !backend.is_string()) {
       fail("\"backend\" is not a string");
     }

@@ -17,6 +17,8 @@ struct plan {
   std::vector<std::vector<std::vector<std::string>>> ports;
   /// Which pairs must be linked, whatever the ports.
   shape links = shape::any;
+  /// Whether the ring is one of TCP connections, which needs no cables of its own.
+  bool allows_lan = false;
 
   int size() const { return static_cast<int>(ports.size()); }
 };

@@ -1,10 +1,7 @@
 #include "survey.hpp"
 
 #include <algorithm>
-#include <chrono>
 #include <map>
-
-#include "../units.hpp"
 
 namespace cli::topo {
 namespace {
@@ -12,29 +9,30 @@ namespace {
 /// A link that trains badly has half the speed or less.
 constexpr double slow_share = 0.6;
 
-std::string described(const end& at) { return format("%s of rank %d", at.port.c_str(), at.rank); }
-
-/// What all the names of one socket have in common. The USB4 driver numbers a device
-/// 5 x controller + rail, and MLX's rdma_X belongs to the interface X.
-std::string socket_of(std::string_view port) {
-  constexpr std::string_view rail = "usb4_rdma";
-  int number = 0;
-  if (port.starts_with(rail) &&
-      std::from_chars(port.data() + rail.size(), port.data() + port.size(), number).ec ==
-          std::errc{}) {
-    return format("usb4 %d", number / 5);
+void add_wires(survey& found, int from, int to) {
+  std::vector<lane_report> back;
+  if (found.report(from).machine != found.report(to).machine) {
+    std::ranges::copy_if(found.report(to).lanes, std::back_inserter(back),
+                         [&](const lane_report& lane) { return lane.peer == from; });
   }
-  return std::string(port.starts_with("rdma_") ? port.substr(5) : port);
-}
-
-/// "eth0" of "tcp:eth0#2".
-std::string port_of(const usbrdma::lane_info& lane) {
-  const std::string port = lane.name.substr(lane.name.find(':') + 1);
-  return port.substr(0, port.find('#'));
-}
-
-bool is_at(const end& actual, const end& wanted) {
-  return actual.rank == wanted.rank && socket_of(actual.port) == socket_of(wanted.port);
+  for (const lane_report& lane : found.report(from).lanes) {
+    if (lane.peer != to) continue;
+    wire& added = found.wires.emplace_back(wire{{from, lane.port},
+                                                {to, lane.peer_port},
+                                                lane.kind,
+                                                lane.state,
+                                                lane.rate,
+                                                {},
+                                                lane.round_trip});
+    const auto reverse = std::ranges::find_if(back, [&](const lane_report& other) {
+      return other.kind == lane.kind && other.port == lane.peer_port &&
+             other.peer_port == lane.port;
+    });
+    if (reverse == back.end()) continue;
+    if (reverse->state == usbrdma::lane_state::down) added.state = reverse->state;
+    if (reverse->state == usbrdma::lane_state::up) added.reverse_rate = reverse->rate;
+    back.erase(reverse);
+  }
 }
 
 /// Lanes that should be equally fast. A LAN beside USB4 cables is slower, and is no fault.
@@ -51,95 +49,67 @@ bool is_cable(const wire& lane) {
   return lane.kind != usbrdma::lane_kind::shm && lane.near.port != "lo";
 }
 
-void find_slow_and_dead(survey& result, double least_rate) {
+/// A channel may leave a LAN idle beside faster cables, which says nothing about that LAN.
+bool was_passed_over(const survey& found, const wire& lane) {
+  return lane.slower_rate() == 0 && std::ranges::any_of(found.wires, [&](const wire& other) {
+           return other.near.rank == lane.near.rank && other.far.rank == lane.far.rank &&
+                  other.faster_rate() > lane.faster_rate() && family_of(other) != family_of(lane);
+         });
+}
+
+/// `best` is the rate of the fastest lane of its family.
+void check_rate(survey& found, wire& lane, double least_rate, double best) {
+  const double floor = least_rate > 0 ? least_rate : slow_share * best;
+  if (lane.slower_rate() >= floor) return;
+  if (lane.faster_rate() >= least_rate && was_passed_over(found, lane)) return;
+  const bool is_one_way = lane.faster_rate() >= floor;
+  const bool is_reverse = is_one_way && lane.rate >= floor;
+  const end& from = is_reverse ? lane.far : lane.near;
+  const end& to = is_reverse ? lane.near : lane.far;
+
+  std::string message =
+      from.title() + " to " + to.title() + " carries " + format_rate(lane.slower_rate());
+  if (least_rate > 0) message += ", less than the " + format_rate(floor) + " asked for";
+  if (is_one_way) {
+    message += ", but " + format_rate(lane.faster_rate()) + " in the other direction";
+  } else if (least_rate == 0) {
+    message += ", where others like it carry " + format_rate(best);
+  }
+  lane.flagged = true;
+  found.faults.push_back({"slow", lane.near.rank, lane.far.rank, message,
+                          "plug it in again or try another cable, and run doctor at both ends"});
+}
+
+void check_lanes(survey& found, double least_rate) {
   std::map<std::string, double> best;
-  for (const wire& lane : result.wires)
-    best[family_of(lane)] = std::max(best[family_of(lane)], lane.rate);
-  for (wire& lane : result.wires) {
-    const std::string name = described(lane.near) + " to " + described(lane.far);
+  for (const wire& lane : found.wires) {
+    double& fastest = best[family_of(lane)];
+    fastest = std::max(fastest, lane.faster_rate());
+  }
+  for (wire& lane : found.wires) {
     if (lane.state == usbrdma::lane_state::down) {
       lane.flagged = true;
-      result.faults.push_back({"missing", lane.near.rank, lane.far.rank, name + " went down"});
+      found.faults.push_back({"missing", lane.near.rank, lane.far.rank,
+                              lane.near.title() + " to " + lane.far.title() + " went down",
+                              "look for a loose plug"});
+    } else if (lane.state == usbrdma::lane_state::up && is_cable(lane)) {
+      check_rate(found, lane, least_rate, best[family_of(lane)]);
     }
-    const double peers = best[family_of(lane)];
-    const double floor = least_rate > 0 ? least_rate : slow_share * peers;
-    if (lane.state != usbrdma::lane_state::up || !is_cable(lane) || lane.rate >= floor) continue;
-    lane.flagged = true;
-    const std::string norm = least_rate > 0 ? ", less than the " + format_rate(floor) + " asked for"
-                                            : ", where others like it carry " + format_rate(peers);
-    result.faults.push_back({"slow", lane.near.rank, lane.far.rank,
-                             name + " carries " + format_rate(lane.rate) + norm});
   }
-}
-
-void check_cable(survey& result, const end& one, const end& other) {
-  const auto joins = [&](const wire& lane) {
-    return is_at(lane.near, one) && is_at(lane.far, other);
-  };
-  if (std::ranges::any_of(result.wires, joins)) return;
-
-  const std::string wanted = described(one) + " should reach " + described(other);
-  for (const end& side : {one, other}) {
-    std::vector<wire*> leaving;
-    for (wire& lane : result.wires) {
-      if (is_at(lane.near, side) || is_at(lane.far, side)) leaving.push_back(&lane);
-    }
-    // A port that reaches several ranks is on a switch, so the fault is at the other end.
-    const auto far_end = [&](const wire* lane) {
-      return is_at(lane->near, side) ? lane->far : lane->near;
-    };
-    const auto elsewhere = [&](const wire* lane) {
-      return far_end(lane).rank != far_end(leaving[0]).rank;
-    };
-    if (leaving.empty() || std::ranges::any_of(leaving, elsewhere)) continue;
-    for (wire* lane : leaving) lane->flagged = true;
-    result.faults.push_back(
-        {"crossed", one.rank, other.rank,
-         wanted + ", but " + described(side) + " reaches " + described(far_end(leaving[0]))});
-    return;
-  }
-  result.faults.push_back(
-      {"missing", one.rank, other.rank, wanted + ", but nothing crosses there"});
-}
-
-void check_pair(survey& result, const usbrdma::topology& found, const plan& wanted, int i, int j) {
-  if (wanted.size() != 0) {
-    const auto low = static_cast<std::size_t>(i);
-    const auto high = static_cast<std::size_t>(j);
-    const std::vector<std::string>& ports = wanted.ports[low][high];
-    for (std::size_t k = 0; k < ports.size(); ++k) {
-      check_cable(result, {i, ports[k]}, {j, wanted.ports[high][low][k]});
-    }
-    if (!ports.empty()) return;
-  }
-  const bool needed = wanted.links == shape::mesh || (wanted.links != shape::any && j == i + 1) ||
-                      (wanted.links == shape::ring && i == 0 && j == found.size() - 1);
-  if (!needed || found.linked(i, j)) return;
-  result.faults.push_back({"missing", i, j, format("nothing joins rank %d and rank %d", i, j)});
 }
 
 }  // namespace
 
-survey take_survey(const usbrdma::topology& found, const plan& wanted, double least_rate) {
-  survey result;
-  for (int i = 0; i < found.size(); ++i) {
-    result.hosts.push_back(found.host(i));
-    for (int j = i + 1; j < found.size(); ++j) {
-      for (const usbrdma::lane_info& lane : found.link(i, j).lanes) {
-        result.wires.push_back({{i, port_of(lane)},
-                                {j, lane.peer_name},
-                                lane.kind,
-                                lane.state,
-                                lane.state == usbrdma::lane_state::up ? lane.rate : 0,
-                                std::chrono::duration<double>(lane.round_trip).count()});
-      }
-    }
+survey take_survey(std::vector<rank_report> ranks, const plan& wanted, double least_rate) {
+  survey found;
+  found.ranks = std::move(ranks);
+  for (int from = 0; from < found.size(); ++from) {
+    for (int to = from + 1; to < found.size(); ++to) add_wires(found, from, to);
   }
-  find_slow_and_dead(result, least_rate);
-  for (int i = 0; i < found.size(); ++i) {
-    for (int j = i + 1; j < found.size(); ++j) check_pair(result, found, wanted, i, j);
-  }
-  return result;
+  check_lanes(found, least_rate);
+  check_plan(found, wanted);
+  check_ports(found);
+  return found;
 }
 
 }  // namespace cli::topo
