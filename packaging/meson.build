@@ -1,5 +1,5 @@
-# What `meson install` puts beside the tool: the headers, and the files that find them and the
-# compiled library.
+# What `meson install` puts beside the tool: the headers, the files that find them and the compiled
+# library, and the tool's systemd units and shell completion.
 
 install_subdir('../include/usbrdma', install_dir: get_option('includedir'))
 
@@ -44,3 +44,20 @@ foreach name : ['usbrdma-config.cmake', 'usbrdma-config-version.cmake']
     install_dir: cmake_folder,
   )
 endforeach
+
+if get_option('tools')
+  tool_path = get_option('prefix') / get_option('bindir') / 'usbrdma'
+  foreach name : ['usbrdma-serve@.service', 'usbrdma-exec@.service']
+    configure_file(
+      input: name + '.in',
+      output: name,
+      configuration: {'TOOL': tool_path.replace('%', '%%')},
+      install_dir: 'lib/systemd/system',  # systemd does not look in lib64 or a multiarch folder.
+    )
+  endforeach
+  install_data(
+    'usbrdma.bash',
+    rename: 'usbrdma',
+    install_dir: get_option('datadir') / 'bash-completion/completions',
+  )
+endif

@@ -50,6 +50,9 @@ int run_command(int argc, char** argv) {
   cli::add_serve_command(app);
   cli::add_pull_command(app);
 
+  cli::add_completion_command(app);
+  cli::add_help_command(app);
+
   // These need no key, but must be able to reach a peer that has none.
   for (const char* name : {"bench", "topo", "pull"})
     cli::add_no_key_flag(*app.get_subcommand(name));

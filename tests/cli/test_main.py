@@ -13,6 +13,11 @@ class Main(ToolTest):
         for command in re.findall(r"^  ([a-z]+)  ", overview, re.MULTILINE):
             self.assertIn(f"Usage: usbrdma {command}", self.succeeds(command, "--help"))
 
+    def test_help_prints_what_the_flag_does(self) -> None:
+        for command in [(), ("sync",), ("help",)]:
+            self.assertEqual(self.succeeds("help", *command), self.succeeds(*command, "--help"))
+        self.fails(2, "fly not in {bench,", "help", "fly")
+
     def test_no_command_shows_the_usage_and_fails(self) -> None:
         self.fails(2, "Usage: usbrdma")
 

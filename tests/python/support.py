@@ -18,6 +18,8 @@ TOOL = CLEAN / "bin/usbrdma"
 STORE_PORT = 29500
 PATIENCE = int(os.environ.get("USBRDMA_TEST_PATIENCE", 300))
 SEED = int(os.environ.get("USBRDMA_TEST_SEED") or secrets.randbelow(10**9))
+
+os.environ["XDG_CONFIG_HOME"] = os.devnull  # Hides the default key of whoever runs the tests.
 print(f"USBRDMA_TEST_SEED={SEED}", flush=True)
 
 
@@ -39,7 +41,6 @@ class Case(unittest.TestCase):
 
     def start(self, *command, **variables):
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-        environment["XDG_CONFIG_HOME"] = os.devnull  # Hides the default key of whoever runs the tests.
         environment |= {"USBRDMA_TEST_SEED": str(SEED), **{name: str(value) for name, value in variables.items()}}
         log = self.enterContext(tempfile.TemporaryFile("w+"))
         process = subprocess.Popen(list(map(str, command)), env=environment, stdout=log, stderr=log, cwd=self.folder)

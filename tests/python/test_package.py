@@ -50,6 +50,11 @@ class Channels(Case):
         self.assertEqual(self.far.peer_id, "near")
         self.assertIn("up", [lane.state for lane in self.near.lanes])
 
+    def test_the_default_key_applies(self):
+        self.finish(self.start(TOOL, "keygen", XDG_CONFIG_HOME=self.folder))
+        named = 'usbrdma.Options(key_file=os.environ["XDG_CONFIG_HOME"] + "/usbrdma/key")'
+        self.script(PAIR.replace("addresses[0]", f"addresses[0], {named}"), XDG_CONFIG_HOME=self.folder)
+
     def test_bad_buffers_and_arguments_raise_and_consume_nothing(self):
         self.near.send(np.ones(4, np.int32), tag=0x1F)
         fixed = np.zeros(4, np.int32)

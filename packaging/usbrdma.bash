@@ -1,0 +1,2 @@
+# bash-completion loads this at the first Tab after `usbrdma`.
+eval "$(usbrdma completion bash)"
