@@ -65,6 +65,9 @@ inline CLI::Validator seconds_between(double least, double most) {
   return {check, ""};
 }
 
+void add_completion_command(CLI::App& app);
+/// Call it last: it takes the names of the others.
+void add_help_command(CLI::App& app);
 void add_bench_command(CLI::App& app);
 void add_keygen_command(CLI::App& app);
 void add_tunnel_command(CLI::App& app);

@@ -1,5 +1,7 @@
 tool_sources = files(
   'main.cpp',
+  'help.cpp',
+  'completion.cpp',
   'bench.cpp',
   'keygen.cpp',
   'tunnel.cpp',
@@ -8,12 +10,19 @@ tool_sources = files(
   'serve.cpp',
   'pull.cpp',
   'doctor.cpp',
+  'doctor/idle_states.cpp',
+  'doctor/ports.cpp',
   'doctor/rdma.cpp',
+  'doctor/settings.cpp',
   'doctor/subnets.cpp',
   'doctor/system.cpp',
   'doctor/thunderbolt.cpp',
   'topo.cpp',
+  'topo/check_plan.cpp',
+  'topo/check_ports.cpp',
+  'topo/measure.cpp',
   'topo/plan.cpp',
+  'topo/report.cpp',
   'topo/survey.cpp',
 )
 

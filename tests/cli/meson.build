@@ -8,6 +8,8 @@ test('tool helpers', tool_helpers)
 
 foreach name : [
   'test_main',
+  'test_completion',
+  'test_units',
   'test_bench',
   'test_keygen',
   'test_tunnel',
