@@ -128,10 +128,10 @@ class TopoBesideALan(ToolTest):
     def ip(self, host: int, *commands: str) -> None:
         subprocess.run(["ip", "-n", f"{self.lab.name}-{host}", "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
-    def report(self, *arguments: object, env: Sequence[Mapping[str, str]] = ({},) * 4) -> Any:
+    def report(self, *arguments: object, env: Sequence[Mapping[str, str]] = ()) -> Any:
         place = {"USBRDMA_SIZE": str(len(self.order)), "USBRDMA_COORDINATOR": "192.0.2.10:7471"}
         ranks = [
-            self.start("topo", "--json", *arguments, prefix=self.lab.on(host), env={**place, "USBRDMA_RANK": str(rank), **env[rank]})
+            self.start("topo", "--json", *arguments, prefix=self.lab.on(host), env={**place, "USBRDMA_RANK": str(rank), **(env[rank] if env else {})})
             for rank, host in enumerate(self.order)
         ]
         results = [rank.wait() for rank in ranks]
@@ -142,7 +142,7 @@ class TopoBesideALan(ToolTest):
         self.assertNotIn("", self.fixes)
         return report
 
-    def faults(self, *arguments: object, env: Sequence[Mapping[str, str]] = ({},) * 4) -> list[str]:
+    def faults(self, *arguments: object, env: Sequence[Mapping[str, str]] = ()) -> list[str]:
         return [f"{each['kind']}: {each['message']}" for each in self.report(*QUICK, *arguments, env=env)["faults"]]
 
     def file(self, content: object) -> Path:
