@@ -222,7 +222,7 @@ class TopoBesideALan(ToolTest):
     def test_lanes_that_match_nothing_are_a_fault_and_not_a_failure_to_join(self) -> None:
         self.cluster(3, "chain", 3)
         self.assertEqual(
-            self.faults(env=[{}, {}, {"USBRDMA_LANES": "tcp:cable0"}]),
+            self.faults(env=[{"USBRDMA_LANES": "tcp:cable0,tcp:eth0"}, {}, {"USBRDMA_LANES": "tcp:cable0"}]),
             ["lanes: USBRDMA_LANES of rank 2 has 'tcp:cable0', which matches nothing"],
         )
         self.assertIn("tcp:cable1, tcp:eth0", self.fixes[0])
