@@ -46,3 +46,7 @@ class Units(ToolTest):
         self.fails(1, "without a key", *self.command("serve"), env=user, prefix=at_home)
         self.succeeds("keygen", env=user)
         self.start(*self.command("serve"), env=user, prefix=at_home).expect("serving models on 0.0.0.0:7480")
+
+    def test_the_worker_runs_under_exec(self) -> None:
+        shown = self.succeeds(*self.command("exec", COMMAND="printenv LD_PRELOAD", OPTIONS="--no-key"))
+        self.assertIn("libusbrdma-preload.so", shown)
