@@ -2,6 +2,7 @@
 
 #include <usbrdma/channel/detail/setup/mtu_search.hpp>
 
+#include "channel/faults.hpp"
 #include "channel/wiring.hpp"
 
 namespace {
@@ -19,11 +20,7 @@ void send_packets_singly(const test::hosts& bed) {
   for (const int host : {0, 1}) test::ip(bed, host, "link set cable0 gso_max_segs 1");
 }
 
-test::meeting impatient_meeting() {
-  test::meeting place("10.88.0.2:7471", "");
-  place.client.peer_timeout = place.server.peer_timeout = 3s;
-  return place;
-}
+test::meeting impatient_meeting() { return test::with_peer_timeout({"10.88.0.2:7471", ""}, 3s); }
 
 void check_names_mtu(const test::traffic::end& side, ur::errc code) {
   REQUIRE(side.failure);
@@ -33,12 +30,12 @@ void check_names_mtu(const test::traffic::end& side, ur::errc code) {
   CHECK(what.find("Check the MTU") != std::string::npos);
 }
 
-/// Answers each introduction with itself, and computes for a while after the first.
-void echo_with_a_pause(const std::stop_token& stop, int listening) {
+/// Answers each introduction with itself, and computes for a while after so many `answers`.
+void echo_with_a_pause(const std::stop_token& stop, int listening, int answers) {
   std::vector<ur::detail::descriptor> callers;
   std::vector<pollfd> watched{{listening, POLLIN, 0}};
   std::array<char, 16384> bytes{};
-  for (auto pause = 600ms; !stop.stop_requested();) {
+  while (!stop.stop_requested()) {
     if (::poll(watched.data(), watched.size(), 20) <= 0) continue;
     while (ur::detail::descriptor caller = ur::detail::try_accept(listening))
       watched.push_back({callers.emplace_back(std::move(caller)).get(), POLLIN, 0});
@@ -46,19 +43,19 @@ void echo_with_a_pause(const std::stop_token& stop, int listening) {
       if (each.revents == 0) continue;
       const ssize_t size = ::recv(each.fd, bytes.data(), bytes.size(), 0);
       if (size <= 0 || ::send(each.fd, bytes.data(), size, MSG_NOSIGNAL) != size) each.fd = -1;
-      std::this_thread::sleep_for(std::exchange(pause, 0ms));
+      if (size > 0 && --answers == 0) std::this_thread::sleep_for(600ms);
     }
   }
 }
 
-/// The size that a search from host 0 finds against that peer on host 1.
-unsigned size_found(const test::hosts& bed) {
+/// The size that a search from host 0 finds against that peer on host 1. Zero is the full size.
+unsigned size_found(const test::hosts& bed, int answers_before_pause = 1) {
   unsigned mtu = 0;
   std::jthread([&] {
     const ur::detail::tcp_way way{{}, {}, ur::detail::look_up({"10.88.0.2", 7471}, true).at(0)};
     bed.enter(1);
     const ur::detail::descriptor listening = ur::detail::listen_at(way.to);
-    const std::jthread peer(echo_with_a_pause, listening.get());
+    const std::jthread peer(echo_with_a_pause, listening.get(), answers_before_pause);
     bed.enter(0);
     test::run([&](ur::context& ctx) -> ur::task<> {
       test::channel_pair ends = co_await test::connect_pair(ctx, test::one_tcp_lane());
@@ -92,9 +89,7 @@ TEST_CASE("a lane whose large packets start to vanish rejoins with smaller ones"
   if (!test::hosts::available()) return;
   const test::hosts bed("up 500mbit");
   send_packets_singly(bed);
-  test::meeting place("10.88.0.2:7471", "");
-  place.client.peer_timeout = place.server.peer_timeout = 8s;
-  test::traffic run(bed, place);
+  test::traffic run(bed, test::patient_meeting());
   REQUIRE(run.flows(1));
   test::warnings logged;
   drop_at(bed, 0, "meta length gt 1300");
@@ -126,6 +121,8 @@ TEST_CASE("a lost packet is not taken for too small an MTU") {
   CHECK(run.flows(1));
   run.finish();
   CHECK(logged.count("using packets") == 0);
+  // The peer answers two probes and four smaller sizes, and is busy when the packet comes again.
+  CHECK(size_found(bed, 6) == 0);
 }
 
 TEST_CASE("where no size passes, the error names the MTU") {
@@ -165,6 +162,7 @@ TEST_CASE("lanes that connect but deliver nothing do not keep a peer alive") {
     INFO(both);
     // On a loaded machine a handshake may be resent beyond the limit, and then no lane connects.
     CHECK((both.find("deliver no data. Check the MTU") != std::string::npos ||
+           both.find("no lane to it could carry data") != std::string::npos ||
            both.find("nothing was heard") != std::string::npos));
   }
 }

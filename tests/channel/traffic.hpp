@@ -11,6 +11,15 @@
 
 namespace test {
 
+/// For a test in which the channel must last, however long the machine takes to change its cables.
+/// Silent lanes are dialled again as early as with the default timeout.
+inline meeting patient_meeting() {
+  meeting place("10.88.0.2:7471", "");
+  place.client.peer_timeout = place.server.peer_timeout = 60s;
+  place.client.connect_timeout = 60s;
+  return place;
+}
+
 /// A channel from host 0 to host 1, each end on a thread of its own, with verified messages, writes
 /// and reads flowing both ways until `finish`.
 class traffic {

@@ -55,7 +55,8 @@ class mtu_search : immovable {
   static constexpr duration patience = std::chrono::milliseconds(100);
   /// Long enough for TCP to send a lost packet again.
   static constexpr duration trial_time = std::chrono::milliseconds(250);
-  static constexpr int max_probes = 8;
+  static constexpr int grace_steps = 8;
+  static constexpr int max_connects = 8;
   /// Jumbo frames of two sizes, Ethernet, most tunnels, and IPv6's least.
   static constexpr std::array<unsigned, 5> usual_mtus{9000, 4000, 1500, 1400, 1280};
 
@@ -73,19 +74,16 @@ class mtu_search : immovable {
     co_return handshaker;
   }
 
+  /// An introduction on a new connection. It waits for a busy peer, and outlasts a lost SYN.
   [[gnu::cold]] task<handshake> try_size(unsigned mtu) {
-    shared_socket socket = co_await connect(mtu);
-    co_return co_await introduce(std::move(socket));
-  }
-
-  /// An introduction in the smallest packets. It waits for a busy peer, and outlasts a lost SYN.
-  [[gnu::cold]] task<handshake> probe() {
     for (int count = 1;; ++count) {
-      result<handshake> outcome = co_await attempt(try_size(least_mtu));
-      if (outcome.code() != errc::timed_out || count == max_probes)
-        co_return std::move(outcome).value();
+      result<shared_socket> socket = co_await attempt(connect(mtu));
+      if (socket.code() != errc::timed_out || count == max_connects)
+        co_return co_await introduce(std::move(socket).value());
     }
   }
+
+  task<handshake> probe() { return try_size(least_mtu); }
 
   [[gnu::cold]] task<> await_answer(shared_socket socket, std::optional<handshake>& answered,
                                     nursery& both) {
@@ -121,12 +119,15 @@ class mtu_search : immovable {
     co_await when_all(std::move(trials));
   }
 
-  /// The peer may be busy again, so the trials' time starts once it has answered a later probe.
+  /// Either side may pause at any moment. So the trials' time starts once the peer has answered a
+  /// later probe, and ends with its answer to another, which follows those to resent packets.
   [[gnu::cold]] task<> outlast_probe(duration grace) {
-    result<handshake> least = co_await attempt(probe());
-    if (!least) co_return;
-    co_await sleep(grace);
-    keep_if_best(least_mtu, std::move(least).value());
+    const result<handshake> first = co_await attempt(probe());
+    if (!first) co_return;
+    // A pause of this side uses up only one step.
+    for (int step = 0; step < grace_steps; ++step) co_await sleep(grace / grace_steps);
+    result<handshake> last = co_await attempt(probe());
+    if (last) keep_if_best(least_mtu, std::move(last).value());
   }
 
   [[gnu::cold]] task<> trial(unsigned size) {
