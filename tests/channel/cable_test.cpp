@@ -36,12 +36,15 @@ TEST_CASE("one address finds every cable, and a faster cable carries more") {
   const test::hosts bed("up 50mbit/32kb 200mbit/32kb 50mbit/32kb");
   test::traffic run(bed);
   REQUIRE(run.flows(1));
-  const std::vector<std::uint64_t> sent = sent_during(bed, run);
-  CHECK(std::ranges::min(sent) > real_traffic);
-  CHECK(sent[1] > std::max(sent[0], sent[2]));
+  // A pause of the machine upsets the measured rates for a while.
+  CHECK(test::becomes_true([&] {
+    const std::vector<std::uint64_t> sent = sent_during(bed, run);
+    return std::ranges::min(sent) > real_traffic && sent[1] > std::max(sent[0], sent[2]) * 3 / 2;
+  }));
   CHECK(run.lanes().size() == 3);
   CHECK(run.lane("tcp:cable1").peer_name == "cable1");
-  CHECK(run.lane("tcp:cable1").bytes_sent > run.lane("tcp:cable0").bytes_sent);
+  CHECK(test::becomes_true(
+      [&] { return run.lane("tcp:cable1").bytes_sent > run.lane("tcp:cable0").bytes_sent; }));
   run.finish();
 }
 
@@ -111,6 +114,10 @@ TEST_CASE("any cable can be pulled or muted, the first included, and rejoins") {
 TEST_CASE("a cable that flaps leaves the healthy one undisturbed") {
   if (!test::hosts::available()) return;
   const test::hosts bed("up 500mbit 500mbit");
+  // The usual queue can overflow, and a lane that waits for TCP to send again counts as silent.
+  for (const std::string host : {"0", "1"})
+    bed("exec " + host +
+        " tc qdisc replace dev cable0 root tbf rate 500mbit burst 256kb limit 64mb");
   test::traffic run(bed);
   REQUIRE(run.flows());
   for (int flap = 0; flap < 8; ++flap) {
@@ -125,7 +132,7 @@ TEST_CASE("a cable that flaps leaves the healthy one undisturbed") {
 TEST_CASE("if every cable goes and one returns in time, the channel carries on") {
   if (!test::hosts::available()) return;
   const test::hosts bed("up 500mbit 500mbit");
-  test::traffic run(bed, with_peer_timeout(8s));
+  test::traffic run(bed, test::patient_meeting());
   REQUIRE(run.flows());
   bed("mute 0");
   bed("pull 1");
@@ -227,7 +234,8 @@ TEST_CASE("one packet in a hundred may be lost") {
         "add rule inet loss in numgen inc mod 100 0 counter drop'");
   }
   test::traffic run(bed);
-  CHECK(std::ranges::min(sent_during(bed, run, 15)) > real_traffic);
+  CHECK(test::becomes_true(
+      [&] { return std::ranges::min(sent_during(bed, run, 15)) > real_traffic; }));
   CHECK(bed("exec 1 nft list table inet loss").find("packets 0 ") == std::string::npos);
   run.finish();
 }

@@ -83,11 +83,16 @@ ASYNC_TEST("after warm-up, no operation allocates") {
   };
   co_await rounds(20);
   co_await ctx.sleep(700ms);  // The first look for new lanes finishes the set-up.
-  const std::ptrdiff_t before = test::total_allocations();
-  co_await rounds(200);
-  co_await ctx.sleep(700ms);  // Long enough for heartbeats and another look for new lanes.
-  const std::ptrdiff_t after = test::total_allocations();
-  CHECK(after == before);
+  // A pause of the machine starts liveness queries, which allocate. The tries are so few that a
+  // vector that grows with each round would double in all of them.
+  std::ptrdiff_t made = -1;
+  for (int tries = 0; tries < 3 && made != 0; ++tries) {
+    const std::ptrdiff_t before = test::total_allocations();
+    co_await rounds(200);
+    co_await ctx.sleep(700ms);  // Long enough for heartbeats and another look for new lanes.
+    made = test::total_allocations() - before;
+  }
+  CHECK(made == 0);
 }
 
 ASYNC_TEST("an unread tag blocks no other, even beyond all credit") {

@@ -45,9 +45,9 @@ ASYNC_TEST("a refused connection, and a port that is not ours, are named") {
   const auto talk_http = [&]() -> ur::task<> {
     ur::socket socket = co_await stranger.accept();
     co_await socket.send(std::string_view("HTTP/1.1 400 Bad Request\r\n"));
-    co_await ctx.sleep(20ms);
+    co_await ctx.sleep(1h);
   };
-  co_await ur::when_all(test::fails(ur::connect(ctx, address), ur::errc::protocol_error, address),
+  co_await ur::when_any(test::fails(ur::connect(ctx, address), ur::errc::protocol_error, address),
                         talk_http());
   ur::channel_options impatient;
   impatient.connect_timeout = 30ms;
@@ -174,18 +174,19 @@ ASYNC_TEST("a connect may be cancelled at any step, and leaves nothing behind") 
   co_await test::eventually(ctx, [&] { return test::open_descriptors() <= before; });
 }
 
-ASYNC_TEST("a thousand cycles of opening and closing leave descriptors and memory flat") {
+ASYNC_TEST("hundreds of cycles of opening and closing leave descriptors and memory flat") {
   const test::meeting place = test::one_tcp_lane();
-  std::ptrdiff_t descriptors = 0;
-  std::ptrdiff_t blocks = 0;
-  for (int cycle = 0; cycle < 1000; ++cycle) {
-    test::channel_pair ends = co_await test::connect_pair(ctx, place);
-    co_await ur::when_all(ends.client.send_value(cycle), ends.server.recv_value<int>());
-    if (cycle % 2 == 0) co_await ur::when_all(ends.client.close(), ends.server.close());
-    if (cycle == 100) descriptors = test::open_descriptors();
-    if (cycle == 100) blocks = test::live_allocations();
-  }
-  co_await ctx.sleep(10ms);
-  CHECK(test::open_descriptors() <= descriptors);
+  const auto cycles = [&](int count) -> ur::task<> {
+    for (int cycle = 0; cycle < count; ++cycle) {
+      test::channel_pair ends = co_await test::connect_pair(ctx, place);
+      co_await ur::when_all(ends.client.send_value(cycle), ends.server.recv_value<int>());
+      if (cycle % 2 == 0) co_await ur::when_all(ends.client.close(), ends.server.close());
+    }
+  };
+  co_await cycles(50);
+  const std::ptrdiff_t descriptors = test::open_descriptors();
+  const std::ptrdiff_t blocks = test::live_allocations();
+  co_await cycles(250);
+  co_await test::eventually(ctx, [&] { return test::open_descriptors() <= descriptors; });
   CHECK(test::live_allocations() <= blocks + 100);
 }

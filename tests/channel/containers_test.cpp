@@ -86,7 +86,7 @@ TEST_CASE("200 containers on each host hide neither a link-local cable nor a lat
   bed("containers 1 200");
   test::plug_in(bed, {"usb0", "fe80::a/64 nodad"}, {"usb0", "fe80::b/64 nodad"});
   const test::usual_descriptor_limit limit;
-  test::traffic run(bed);
+  test::traffic run(bed, test::patient_meeting());
   CHECK(test::comes_to_join(run, "usb0", "usb0"));
   bed("add 1 0 1 500mbit");
   CHECK(test::comes_to_join(run, "cable1", "cable1"));

@@ -75,6 +75,26 @@ class computing_pair {
   std::future<std::string> connecting_;
 };
 
+/// Deletes the cable usb0 once usb1 leads to `far`. A neighbour solicitation that is sent too early
+/// is repeated only after a second, which is half the peer timeout.
+void leave_only_usb1(const test::hosts& bed, const std::string& far) {
+  using namespace ur::detail;
+  std::jthread([&] {
+    const tcp_way way{"usb1", {}, look_up({far, 0}, true).at(0)};
+    bed.enter(1);
+    const descriptor door = listen_at(look_up({way.to.is_v4() ? "0.0.0.0" : "::", 0}, true).at(0));
+    bind_to_interface(door.get(), "usb1");
+    const std::uint16_t port = local_address_of(door.get()).port();
+    bed.enter(0);
+    ur::context ctx;
+    CHECK(test::becomes_true([&] {
+      auto connecting = ur::with_timeout(connect_by(loop_of(ctx), way, port, 0), 200ms);
+      return ctx.run(ur::attempt(std::move(connecting))).has_value();
+    }));
+  }).join();
+  test::ip(bed, 0, "link delete usb0");
+}
+
 }  // namespace
 
 TEST_CASE("a peer that computes is not lost when all its connections are reset") {
@@ -115,7 +135,7 @@ TEST_CASE(
   computing_pair one(computing_pair::side::connecting, place, &bed, "[fe80::2%usb0]");
   computing_pair other(computing_pair::side::accepting, place, &bed, "[fe80::2%usb0]");
   plug_as("usb1");
-  test::ip(bed, 0, "link delete usb0");
+  leave_only_usb1(bed, "fe80::2");
   std::this_thread::sleep_for(3s);
   one.finish();
   other.finish();
@@ -136,7 +156,7 @@ TEST_CASE("a peer that computes is not lost when its cable on a shared subnet is
            "link add away up type veth peer name other; link set other up; "
            "address add 169.254.2.1/16 dev other");
   plug_as("usb1");
-  test::ip(bed, 0, "link delete usb0");
+  leave_only_usb1(bed, "169.254.1.2");
   std::this_thread::sleep_for(3s);
   pair.finish();
 }

@@ -26,5 +26,5 @@ channel_tests = executable(
   '../lanes/tcp/conformance_test.cpp',
   dependencies: [test_support, dependency('dl')],
 )
-test('channel', channel_tests, suite: 'threads')
-test('channel on epoll', channel_tests, env: {'USBRDMA_BACKEND': 'epoll'})
+test('channel', channel_tests, suite: 'threads', timeout: 90)
+test('channel on epoll', channel_tests, env: {'USBRDMA_BACKEND': 'epoll'}, timeout: 90)

@@ -1,3 +1,6 @@
+#include <fstream>
+#include <set>
+
 #include <usbrdma/io/socket.hpp>
 
 #include "channel/faults.hpp"
@@ -19,6 +22,21 @@ class constant_authenticator final : public ur::authenticator {
   }
 };
 
+/// The callers whose connections to `port` have at least `count` bytes unread.
+std::set<std::string> callers_with_unread(unsigned long port, unsigned long count) {
+  const auto after_colon = [](const std::string& field) {
+    return std::stoul(field.substr(field.find(':') + 1), nullptr, 16);
+  };
+  std::set<std::string> callers;
+  std::ifstream table("/proc/net/tcp");
+  std::string rest;
+  for (std::string slot, local, remote, state, queues;
+       std::getline(table, rest) && table >> slot >> local >> remote >> state >> queues;) {
+    if (after_colon(local) == port && after_colon(queues) >= count) callers.insert(remote);
+  }
+  return callers;
+}
+
 /// A listener with one channel. Its loop runs only inside `accept`, or when a test runs it.
 class absent_listener {
  public:
@@ -27,6 +45,17 @@ class absent_listener {
 
   ur::task_handle<ur::channel> connect() {
     return running.start(ur::connect(running, address_, place_.client));
+  }
+
+  /// Also waits until the caller's introduction, which is longer than a query, has arrived.
+  ur::task_handle<ur::channel> begin_handshake() {
+    const unsigned long port = std::stoul(address_.substr(address_.rfind(':') + 1));
+    const std::set<std::string> earlier = callers_with_unread(port, 0);
+    auto connecting = connect();
+    running.run(test::eventually(running, [&] {
+      return !std::ranges::includes(earlier, callers_with_unread(port, liveness_message::size + 1));
+    }));
+    return connecting;
   }
 
   test::channel_pair accept(ur::task_handle<ur::channel> connecting) {
@@ -86,9 +115,8 @@ TEST_CASE("while its loop is away a listener answers only true queries, and keep
 
 TEST_CASE("idle callers keep neither a query nor a channel from a listener whose loop is away") {
   absent_listener bed;
-  auto second = bed.connect();
+  auto second = bed.begin_handshake();
   std::vector<ur::socket> idle;
-  bed.running.run(bed.running.sleep(100ms));
   REQUIRE(bed.answers(bed.client().heartbeats().key()));
   for (int count = 0; count < 100; ++count) idle.push_back(bed.call());
   CHECK(bed.answers(bed.client().heartbeats().key()));

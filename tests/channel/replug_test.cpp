@@ -15,7 +15,7 @@ TEST_CASE("cables may come back in another order, under other names, or only som
   const test::hosts bed("hosts 2");
   plug_as(bed, 0, "usb0", "usb0");
   plug_as(bed, 1, "usb1", "usb1");
-  test::traffic run(bed);
+  test::traffic run(bed, test::patient_meeting());
   REQUIRE(run.flows(1));
 
   test::ip(bed, 0, "link delete usb0; link delete usb1");
@@ -37,11 +37,9 @@ TEST_CASE("cables may come back in another order, under other names, or only som
 TEST_CASE("a new cable may take the names of one that has been renamed and still works") {
   if (!test::hosts::available()) return;
   const test::hosts bed("up open");
-  test::meeting place("10.88.0.2:7471", "");
-  place.client.peer_timeout = place.server.peer_timeout = 10s;
-  test::traffic run(bed, place);
+  test::traffic run(bed, test::patient_meeting());
   REQUIRE(run.flows(1));
-  test::ip(bed, 0, "link add next type veth peer name next netns " + bed.name_of(1));
+  test::ip(bed, 0, test::add_veth("next", "next") + " netns " + bed.name_of(1));
   // Each host changes all at once, so that it does not see the name unused.
   for (const int host : {0, 1}) {
     test::ip(bed, host,
@@ -60,9 +58,7 @@ TEST_CASE("a cable that the peer has reported as gone may return as the only one
   const test::hosts bed("hosts 2");
   plug_as(bed, 0, "usb0", "usb0");
   plug_as(bed, 1, "usb1", "usb1");
-  test::meeting place("10.88.0.2:7471", "");
-  place.client.peer_timeout = place.server.peer_timeout = 6s;
-  test::traffic run(bed, place);
+  test::traffic run(bed, test::patient_meeting());
   REQUIRE(run.flows(1));
   test::ip(bed, 0, "link delete usb1");
   // A third cable can join only after the peer's new list has arrived.
@@ -88,7 +84,7 @@ TEST_CASE("cables that have changed places at one end are joined by their link-l
     test::ip(bed, 1, "address add 10.88.0.2/30 dev usb0; address add 10.88.1.2/30 dev usb1");
   };
   plug_both(false);
-  test::traffic run(bed);
+  test::traffic run(bed, test::patient_meeting());
   REQUIRE(run.flows(1));
   test::ip(bed, 0, "link delete usb0; link delete usb1");
   plug_both(true);
@@ -100,9 +96,7 @@ TEST_CASE("cables that have changed places at one end are joined by their link-l
 TEST_CASE("when no lane is left, the dialled address is tried wherever it is now routed") {
   if (!test::hosts::available()) return;
   const test::hosts bed("up 500mbit");
-  test::meeting place("10.88.0.2:7471", "");
-  place.client.peer_timeout = place.server.peer_timeout = 6s;
-  test::traffic run(bed, place);
+  test::traffic run(bed, test::patient_meeting());
   REQUIRE(run.flows(1));
   bed("delete 0");
   bed("add 1 0 1 500mbit");

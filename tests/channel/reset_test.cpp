@@ -45,7 +45,11 @@ ASYNC_TEST("after a reset of all connections, a dropped channel is noticed befor
   co_await test::check_round_trip(ends);
   REQUIRE(test::reset_all_connections() > 0);
   co_await test::check_round_trip(ends);
-  for (int pass = 0; pass < 200; ++pass) co_await ctx.sleep(1ms);
+  const auto has_heartbeats = [](ur::channel& end) {
+    return ur::detail::internal::state(end)->heartbeats().has_active();
+  };
+  co_await test::eventually(
+      ctx, [&] { return has_heartbeats(ends.client) && has_heartbeats(ends.server); });
   ends.client.reset();
   co_await test::fails(ur::with_timeout(ends.server.recv_value<int>(), 20s), ur::errc::peer_lost);
 }

@@ -80,8 +80,9 @@ TEST_CASE("cables on one subnet may be listed in different orders, come late, an
   test::set_on_both(bed, "ipv4.conf.all.rp_filter=2");
   test::plug_in(bed, {"usb0", "192.0.2.10/24"}, {"usb0", "192.0.2.11/24"});
   // A port that leads elsewhere, and that the next cable's near end would be paired with first.
-  test::ip(bed, 1,
-           "link add other up type veth peer name away; address add 192.0.2.13/24 dev other");
+  test::ip(
+      bed, 1,
+      test::add_veth("other", "away") + "; link set other up; address add 192.0.2.13/24 dev other");
   test::traffic run(bed, {"192.0.2.11:7471", ""});
   REQUIRE(run.flows(1));
   test::plug_in(bed, {"usb1", "192.0.2.14/24"}, {"usb1", "192.0.2.15/24"});
@@ -147,7 +148,7 @@ TEST_CASE("where only arp_ignore can help, a lane stays up, with one warning and
   // The channel is opened over another cable, which then goes.
   bed("add 0 0 1 100mbit");
   test::warnings logged;
-  test::traffic run(bed);
+  test::traffic run(bed, test::patient_meeting());
   CHECK(test::becomes_true([&] { return logged.count("arp_ignore=1") > 0; }));
   bed("delete 0");
   CHECK(run.flows());

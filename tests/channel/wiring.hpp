@@ -50,10 +50,18 @@ struct port {
   std::string address;
 };
 
+/// The `ip` command that makes a pair of interfaces, listed after those that it made before.
+inline std::string add_veth(const std::string& name, const std::string& peer_name) {
+  // When both ends have the same index, the kernel takes up to a second to report their carrier.
+  static int index = 1024;
+  index += 2;
+  return ur::detail::concat("link add ", name, " index ", index, " type veth peer name ", peer_name,
+                            " index ", index + 1);
+}
+
 /// Joins hosts 0 and 1 by a new cable.
 inline void plug_in(const hosts& bed, const port& near, const port& far) {
-  ip(bed, 0,
-     "link add " + near.name + " type veth peer name " + far.name + " netns " + bed.name_of(1));
+  ip(bed, 0, add_veth(near.name, far.name) + " netns " + bed.name_of(1));
   for (const int host : {0, 1}) {
     const auto& [name, address] = host == 0 ? near : far;
     ip(bed, host,

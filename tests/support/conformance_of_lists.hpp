@@ -72,6 +72,18 @@ inline ur::task<> extents_land_before_their_notice(fixture& f) {
   }
 }
 
+/// Cancels `start()` after one pass of the loop. A pass that follows a pause of the machine is long
+/// enough to finish it, and then this takes its notice and tries again.
+template <class Start>
+ur::task<> cancel_after_one_pass(fixture& f, Start start, ur::tag notice_label) {
+  for (int tries = 0; tries < 10; ++tries) {
+    const auto first = co_await ur::when_any(start(), f.ctx.sleep(0ms));
+    if (!std::get<0>(first)) co_return;
+    co_await f.server.recv_value<int>(notice_label);
+  }
+  FAIL_CHECK("it always finished in one pass");
+}
+
 inline ur::task<> cancelled_extents_stop(fixture& f) {
   std::mt19937_64 random(seed());
   words near = f.make(f.large, 1);
@@ -79,15 +91,13 @@ inline ur::task<> cancelled_extents_stop(fixture& f) {
   ur::grant<std::uint32_t> grant = f.server.expose(far, ur::access::read_write);
   co_await f.server.send_value(grant.remote());
   const auto target = co_await f.client.recv_value<ur::remote<std::uint32_t>>();
-  // There are more than a lane takes at once, so neither can finish in one pass of the loop.
+  // There are more than a lane takes at once.
   const auto list = shuffled_blocks(5000, f.large / 5000, random);
   const ur::notice done{ur::tag{1}, 0};
-  const auto wrote =
-      co_await ur::when_any(f.client.write(near, target, list, done), f.ctx.sleep(0ms));
-  CHECK_FALSE(std::get<0>(wrote));
-  const auto read =
-      co_await ur::when_any(f.client.read(near, target, list, done), f.ctx.sleep(0ms));
-  CHECK_FALSE(std::get<0>(read));
+  const auto write = [&] { return f.client.write(near, target, list, done); };
+  const auto read = [&] { return f.client.read(near, target, list, done); };
+  co_await cancel_after_one_pass(f, write, ur::tag{1});
+  co_await cancel_after_one_pass(f, read, ur::tag{1});
   fill(near, 3);
   co_await f.client.send_value(0, ur::tag{2});
   const ur::message_info first = co_await f.server.probe(ur::any_tag);

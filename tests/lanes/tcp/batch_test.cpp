@@ -79,7 +79,9 @@ ur::task<> open_bare_lanes(ur::context& ctx, std::deque<bare_tcp_lane>& lanes) {
   const auto door = std::make_shared<pollable>(loop_of(ctx), listen_at(loopback[0]));
   const socket_address address = local_address_of(door->get("test"));
   while (lanes.size() < 8) {
-    const shared_socket near = co_await connect_socket(loop_of(ctx), open_socket(AF_INET), address);
+    descriptor socket = open_socket(AF_INET);
+    avoid_pacing(socket.get());  // As for a real lane. A fence discards what pacing holds back.
+    const shared_socket near = co_await connect_socket(loop_of(ctx), std::move(socket), address);
     const shared_socket far = co_await accept_socket(door);
     set_option(near->get("test"), SOL_SOCKET, SO_SNDBUF, 4096);
     lanes.emplace_back(ctx, near->release(), far->release());
