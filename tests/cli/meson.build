@@ -25,7 +25,7 @@ foreach name : [
     args: ['-B', '-m', 'unittest', name],
     env: {'USBRDMA_TOOL': usbrdma_tool.full_path()},
     workdir: meson.current_source_dir(),
-    depends: usbrdma_tool,
+    depends: [usbrdma_tool, preload_library],
     timeout: 60,
   )
 endforeach

@@ -40,6 +40,21 @@ TEST_CASE("a peer whose loop is away is named after the timeout, and whenever th
       "still waiting for box-b: its process lives, but has not run its loop for 20 s"));
 }
 
+TEST_CASE("with no lane, a peer is lost though it computes at times, but not while it computes") {
+  using ur::detail::liveness;
+  for (const int period : {1, 5}) {
+    ur::detail::time_point now;
+    liveness peer(10s, 625ms, now);
+    int second = 1;
+    for (; second < 1000; ++second) {
+      now += 1s;
+      second % period == 0 ? peer.heard_heartbeat(now) : peer.heard(now);
+      if (peer.check(now, false) == liveness::verdict::laneless) break;
+    }
+    CHECK(second == (period == 1 ? 1000 : 24));
+  }
+}
+
 TEST_CASE("an extended close outlasts the timeout only while a message is unacknowledged") {
   for (const bool has_message : {true, false}) {
     scripted_peer peer;

@@ -28,6 +28,7 @@ class liveness {
         heartbeat_(heartbeat),
         last_sign_(now),
         last_lane_(now),
+        laneless_since_(now),
         last_packet_(now),
         last_heartbeat_(now),
         last_check_(now) {}
@@ -43,6 +44,8 @@ class liveness {
   void heard_heartbeat(time_point when) noexcept {
     last_sign_ = std::max(last_sign_, when);
     last_lane_ = std::max(last_lane_, when);
+    const time_point absent_since = std::max({last_packet_, last_heartbeat_, laneless_since_});
+    laneless_since_ += std::max(when - absent_since, duration::zero());
     last_heartbeat_ = std::max(last_heartbeat_, when);
   }
 
@@ -72,12 +75,14 @@ class liveness {
     if (away > duration::zero()) {
       last_sign_ = std::min(now, last_sign_ + away);
       last_lane_ = std::min(now, last_lane_ + away);
+      laneless_since_ = std::min(now, laneless_since_ + away);
       last_vouched_ = std::min(now, last_vouched_ + away);
     }
-    if (has_data_lane) last_lane_ = now;
+    if (has_data_lane) last_lane_ = laneless_since_ = now;
     if (now >= gone_at_) return verdict::gone;
     if (now - std::max(last_sign_, last_vouched_) >= timeout_) return verdict::silent;
     if (now - std::max(last_lane_, last_vouched_) >= timeout_) return verdict::laneless;
+    if (now - std::max(laneless_since_, last_vouched_) >= 2 * timeout_) return verdict::laneless;
     const time_point last_chance = last_sign_ + (timeout_ * 9 / 10);
     const bool is_last = now >= last_chance && last_redial_ < last_chance;
     const bool is_due = now - std::max(last_sign_, last_redial_) >=
@@ -95,6 +100,9 @@ class liveness {
   duration heartbeat_;
   time_point last_sign_;
   time_point last_lane_;
+  // The same, but an absence of the peer's only postpones it, where it restarts `last_lane_`. Else
+  // a peer that computes now and then would never be lost.
+  time_point laneless_since_;
   time_point last_packet_;
   time_point last_heartbeat_;
   time_point last_check_;
