@@ -72,8 +72,8 @@ def pull(
     store: str,
     name: str,
     *,
-    cache: str | os.PathLike[str],
-    cache_size: int,
+    cache: str | os.PathLike[str] = "",
+    cache_size: int = 0,
     pin: bool = False,
     verify: bool = False,
     rate_limit: int = 0,
@@ -82,7 +82,8 @@ def pull(
     """Brings the file or folder `name` from the `usbrdma serve` at `store` into the folder `cache`.
 
     Only missing chunks move. The least recently used models make room, within `cache_size` bytes.
-    `rate_limit` is in bytes a second, and zero is no limit.
+    The cache remembers that size, and by default is the tool's. `rate_limit` is in bytes a second,
+    and zero is no limit.
     """
     size, limit = unsigned(cache_size, "cache_size"), unsigned(rate_limit, "rate_limit")
     return Operation(_core.pull(store, name, cache, size, pin, verify, limit, options._load()), CachedModel)
@@ -90,7 +91,10 @@ def pull(
 
 @Call
 def sync(group: Group, path: str | os.PathLike[str], *, rate_limit: int = 0) -> Operation[Report]:
-    """A collective that makes rank 0's file or folder appear at every other rank's `path`."""
+    """A collective that makes rank 0's file or folder appear at every other rank's `path`.
+
+    `ORG/NAME` on every rank copies that model from one Hugging Face cache to the others.
+    """
     return Operation(_core.sync(group._core, path, unsigned(rate_limit, "rate_limit")), Report._make)
 
 

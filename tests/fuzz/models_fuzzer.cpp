@@ -1,5 +1,7 @@
 // Bytes from a store, a client or a cache into the decoders of the model protocol.
 #include <usbrdma/models/detail/cache_entry.hpp>
+#include <usbrdma/models/detail/catalogue.hpp>
+#include <usbrdma/models/detail/missing_shards.hpp>
 #include <usbrdma/models/detail/peer.hpp>
 
 #include "fuzz/damage.hpp"
@@ -16,7 +18,9 @@ manifest folder() {
   return {"",
           {{"ab", entry_kind::folder, 0, 1},
            {"ab/cd", entry_kind::file, (2 * chunk_size) + 5, 2},
-           {"ef", entry_kind::program, 0, 3}}};
+           {"ef", entry_kind::program, 0, 3},
+           {"gh", entry_kind::program, 0, 3, alias_of{2, link_kind::symbolic}}},
+          "org/name"};
 }
 
 manifest shards() {
@@ -28,6 +32,7 @@ manifest shards() {
 std::string encoded(const manifest& list) {
   record_writer out;
   list.write(out);
+  list.write_extension(out);
   return out.data();
 }
 
@@ -48,8 +53,17 @@ void check_manifest(const manifest& list) {
     ensure(list.find(each.name) == &each, "names are sorted and unique");
     ensure(each.size <= room, "the sizes have a bounded sum");
     room -= each.size;
+    const entry* file = &each;
+    for (unsigned depth = list.depth_of(each); depth > 0 && file->alias; --depth) {
+      file = &list.entries.at(file->alias->file);
+    }
+    ensure(!file->alias && file->size == each.size, "an alias leads to contents of its size");
   }
   ensure(list.is_folder() || list.find(list.named_file) != nullptr, "the named file is listed");
+  ensure(hugging_face::folder_of(list.hub_id).find('/') == std::string::npos,
+         "a model's id names one folder");
+  for (const auto& [name, model] : catalogue::of(list))
+    ensure(model.files > 0, "a model has files");
   chunk_cursor chunks(list);
   for (int count = 0; count < 8; ++count) {
     const std::optional<chunk> next = chunks.next();
@@ -65,8 +79,10 @@ void check_manifest(const manifest& list) {
 void read_manifest(fuzz::input& input) {
   const std::string valid = encoded(input.below(2) == 0 ? folder() : shards());
   record_reader in(damage(valid, input));
-  const manifest list = manifest::read(in);
-  ensure(in.data().starts_with(encoded(list)), "a manifest is encoded as it came");
+  const manifest list = read_list(in);
+  record_writer again;
+  list.write(again);
+  ensure(in.data().starts_with(again.data()), "a manifest is encoded as it came");
   check_manifest(list);
 }
 
@@ -74,6 +90,22 @@ void read_model_name(fuzz::input& input) {
   const std::string name = model_name(damage("./ab//cd/", input));
   if (name != ".") check_name(name);
   ensure(model_name(name) == name, "a model has one name");
+}
+
+void read_open_request(fuzz::input& input) {
+  open_request valid("ab");
+  valid.excluded = exclusions({"*.bin", "/a/[bc]/"});
+  record_reader in(damage(valid.message().data(), input));
+  read_kind(in);
+  static_cast<void>(open_request::read(in).excluded.match("ab/cd", input.below(2) == 0));
+}
+
+void read_weight_map(fuzz::input& input) {
+  const std::string text =
+      damage(R"({"weight_map": {"a": "b\u00fc", "c\"": "\ud83e\udd99"}})", input);
+  for (const std::string& name : weight_map_reader(text).files()) {
+    ensure(name.size() < text.size(), "a name comes from the index");
+  }
 }
 
 void read_chunk_request(fuzz::input& input) {
@@ -102,7 +134,8 @@ void read_failure(fuzz::input& input) {
 }
 
 void read_cache_record(fuzz::input& input) {
-  const std::string valid = cache_record{"store:1", folder(), {1, 2}}.encode();
+  const std::string valid =
+      cache_record{"store:1", folder(), {1, 2}, "ab", exclusions({"*"})}.encode();
   const std::size_t checksum_at = cache_record::magic.size() + sizeof cache_record::version;
   const bool forged = input.below(2) == 0;
   std::string text = damage(valid, input);
@@ -114,14 +147,16 @@ void read_cache_record(fuzz::input& input) {
   ensure(record || text != valid, "a whole record is read");
   if (!record) return;
   check_manifest(record->list);
-  const std::size_t body_at = checksum_at + sizeof(digest);
-  ensure(text.substr(body_at).starts_with(record->encode().substr(body_at)),
-         "a record is encoded as it came");
+  const std::optional<cache_record> again = cache_record::decode(record->encode(), "record");
+  ensure(
+      again && again->encode() == record->encode() && again->list.entries == record->list.entries,
+      "a record survives being written again");
 }
 
 void play(fuzz::input input) {
-  constexpr std::array targets{read_manifest, read_model_name, read_chunk_request, read_failure,
-                               read_cache_record};
+  constexpr std::array targets{read_manifest,  read_model_name,   read_chunk_request,
+                               read_failure,   read_cache_record, read_open_request,
+                               read_weight_map};
   try {
     targets.at(input.below(targets.size()))(input);
   } catch (const error& refusal) {

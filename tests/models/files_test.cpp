@@ -11,8 +11,9 @@ namespace weights = ur::detail::weights;
 weights::manifest through_the_wire(const weights::manifest& list) {
   ur::detail::record_writer out;
   list.write(out);
+  list.write_extension(out);
   ur::detail::record_reader in(out.data());
-  return weights::manifest::read(in);
+  return weights::read_list(in);
 }
 
 void check_refused(const weights::manifest& list, const char* words) {
@@ -50,6 +51,47 @@ TEST_CASE("a manifest is refused unless it is a tree of plain names") {
   check_refused({"m-00001-of-00002.gguf", {{"m-00001-of-00002.gguf"}, {"z"}}}, "no part of");
 }
 
+TEST_CASE("an alias must lead to a file like itself, and a model's id must be one") {
+  const auto alias = [](const char* name, std::uint32_t file, std::uint64_t size = 0) {
+    return weights::entry{name, {}, size, 0, weights::alias_of{file}};
+  };
+  const weights::manifest chain = through_the_wire({"", {alias("a", 1), alias("b", 2), {"c"}}});
+  CHECK(chain.depth_of(chain.entries[0]) == 2);
+  check_refused({"", {alias("a", 1), alias("b", 0)}}, "loop");
+  check_refused({"", {alias("a", 1)}}, "out of range");
+  check_refused({"", {alias("a", 1, 5), {"b"}}}, "unlike");
+  check_refused({"", {alias("a", 1), {"b", weights::entry_kind::folder}}}, "unlike");
+  check_refused({"", {}, "../x"}, "no model's id");
+}
+
+TEST_CASE("a pattern matches the end of a name, or all of it") {
+  const auto match = [](const char* pattern, const char* name, bool is_folder = false) {
+    return weights::exclusions({pattern}).match(name, is_folder);
+  };
+  CHECK(match("*.bin", "a/b/.c.bin"));
+  CHECK(match("b/*", "a/b/c"));
+  CHECK(match("/a/b", "a/b"));
+  CHECK(match("./a", "a"));
+  CHECK(match("b/", "a/b", true));
+  CHECK_FALSE(match("b/", "a/b"));
+  CHECK_FALSE(match("/b", "a/b"));
+  CHECK_FALSE(match("b", "a/ab"));
+  CHECK_FALSE(match("a*c", "a/c"));
+  test::throws([&] { return match("", "a"); }, ur::errc::invalid_argument, "cannot exclude");
+}
+
+TEST_CASE("a safetensors index is read in any layout, and refused when it is cut short") {
+  const std::string text = R"({"metadata": {"total_size": 1},)"
+                           "\r\n\t"
+                           R"("weight_map" : {"a\"}": "one",
+      "b":"\u00fc\u6a21\ud83e\udd99\/\u0041", "c": "one"})";
+  CHECK((weights::weight_map_reader(text).files() == std::set<std::string>{"one", "ü模🦙/A"}));
+  for (std::size_t size = 0; size < text.size(); ++size) {
+    test::throws([&] { return weights::weight_map_reader(text.substr(0, size)).files(); },
+                 ur::errc::corrupt_data, "weight_map");
+  }
+}
+
 TEST_CASE("a manifest that is cut short anywhere is refused") {
   ur::detail::record_writer out;
   weights::manifest{"", {{"a", {}, 1}, {"b", {}, 2}}}.write(out);
@@ -70,18 +112,20 @@ TEST_CASE("only the exact pattern names a shard") {
   }
 }
 
-TEST_CASE("the relay tree is a chain where it can be, and keeps off slow links") {
-  using tree = std::vector<int>;
-  CHECK(weights::relay_tree({{-1}}) == tree{-1});
-  CHECK(weights::relay_tree({{-1, 9, 9}, {9, -1, 9}, {9, 9, -1}}) == tree{-1, 0, 1});
+TEST_CASE("relay trees are chains where they can be, go both ways, and keep off slow links") {
+  using trees = std::vector<std::vector<int>>;
+  CHECK(weights::relay_trees({{-1}}) == trees{{-1}});
+  CHECK(weights::relay_trees({{-1, 9}, {9, -1}}) == trees{{-1, 0}});
+  CHECK(weights::relay_trees({{-1, 9, 9}, {9, -1, 9}, {9, 9, -1}}) ==
+        trees{{-1, 0, 1}, {-1, 2, 0}});
   // Rank 0 in the middle of a chain, without and with a slow way round.
-  CHECK(weights::relay_tree({{-1, 9, 9}, {9, -1, -1}, {9, -1, -1}}) == tree{-1, 0, 0});
-  CHECK(weights::relay_tree({{-1, 9, 9}, {9, -1, 1}, {9, 1, -1}}) == tree{-1, 0, 0});
+  CHECK(weights::relay_trees({{-1, 9, 9}, {9, -1, -1}, {9, -1, -1}}) == trees{{-1, 0, 0}});
+  CHECK(weights::relay_trees({{-1, 9, 9}, {9, -1, 1}, {9, 1, -1}}) == trees{{-1, 0, 0}});
   // A fast ring 0-2-1-3 on top of a slow switch.
-  CHECK(weights::relay_tree({{-1, 1, 9, 9}, {1, -1, 9, 9}, {9, 9, -1, 1}, {9, 9, 1, -1}}) ==
-        tree{-1, 2, 0, 1});
+  CHECK(weights::relay_trees({{-1, 1, 9, 9}, {1, -1, 9, 9}, {9, 9, -1, 1}, {9, 9, 1, -1}}) ==
+        trees{{-1, 2, 0, 1}, {-1, 3, 1, 0}});
   // A slow link is taken when there is no other, and so is one whose rate is not known.
-  CHECK(weights::relay_tree({{-1, 9, -1}, {9, -1, 0}, {-1, 0, -1}}) == tree{-1, 0, 1});
+  CHECK(weights::relay_trees({{-1, 9, -1}, {9, -1, 0}, {-1, 0, -1}}) == trees{{-1, 0, 1}});
 }
 
 ASYNC_TEST("a file stays out of the page cache, with O_DIRECT and without") {

@@ -187,7 +187,8 @@ STORE_TEST("a store refuses chunks that are out of range") {
                                             {0, mib - 1, 0, 2}};
   for (const weights::chunk extent : extents) {
     const ur::channel_options options;
-    const auto client = co_await weights::store_client::open(ctx, store.address(), "w", options);
+    const weights::open_request wanted("w");
+    const auto client = co_await weights::store_client::open(ctx, store.address(), wanted, options);
     const weights::chunk_request request{extent};
     co_await client->store().wire().send_value(request, weights::store_tag);
     co_await test::fails(client->store().receive_message(weights::message_kind::finished),

@@ -155,6 +155,43 @@ ASYNC_TEST("a link to a folder stays where the source has the same one") {
   CHECK(fs::is_symlink(ranks.paths[1] / "latest"));
 }
 
+ASYNC_TEST("contents with several names move once, and the names follow the source") {
+  three_ranks ranks(ctx);
+  const fs::path source = ranks.paths[0];
+  test::put_file(source / "v1/w", test::noise(2 * mib));
+  test::put_file(source / "v2", "newer");
+  fs::create_hard_link(source / "v1/w", source / "z hard");
+  fs::create_symlink("v1/w", source / "current");
+  fs::create_symlink(source / "current", source / "a chain");
+  fs::create_symlink("v1", source / "folder");
+  test::put_file(ranks.paths[2] / "z hard", "outdated");
+  co_await ranks.succeed();
+  for (const int rank : {1, 2}) {
+    const fs::path copy = ranks.paths[rank];
+    CHECK(ranks.reports[rank].bytes_received == 2 * mib + 5);
+    CHECK(fs::read_symlink(copy / "a chain") == "current");
+    CHECK(fs::hard_link_count(copy / "v1/w") == 2);
+    for (const char* name : {"a chain", "z hard", "folder/w"}) {
+      CHECK(inode_of(copy / name) == inode_of(copy / "v1/w"));
+    }
+  }
+
+  // One name gets contents of its own, one leads elsewhere, and one keeps what it had.
+  fs::remove(source / "folder");
+  for (const int rank : {1, 2}) fs::remove_all(ranks.paths[rank] / "folder");
+  fs::remove(source / "z hard");
+  test::put_file(source / "z hard", "its own");
+  fs::remove(source / "current");
+  fs::create_symlink("v2", source / "current");
+  fs::remove(source / "a chain");
+  fs::create_symlink("v1/w", source / "a chain");
+  co_await ranks.succeed();
+  ranks.check_copies();
+  CHECK(ranks.reports[1].bytes_received == 7);
+  CHECK(test::contents_of(ranks.paths[1] / "current") == "newer");
+  CHECK(inode_of(ranks.paths[1] / "a chain") == inode_of(ranks.paths[1] / "v1/w"));
+}
+
 ASYNC_TEST("a file that is replaced keeps its permissions") {
   three_ranks ranks(ctx);
   test::put_file(ranks.paths[0] / "w", "new");

@@ -8,8 +8,10 @@
 
 #include <usbrdma/io/thread_pool.hpp>
 #include <usbrdma/models/detail/cache.hpp>
+#include <usbrdma/models/detail/missing_shards.hpp>
 #include <usbrdma/models/detail/pipeline.hpp>
 #include <usbrdma/models/detail/store_client.hpp>
+#include <usbrdma/models/detail/store_probe.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
 namespace models {
@@ -17,9 +19,11 @@ namespace models {
 struct pull_options : transfer_options {
   pull_options() {}  // NOLINT(modernize-use-equals-default): GCC 12 mishandles aggregates.
 
-  /// The cache's folder, which is made if need be. Any number of processes may share it.
+  /// The cache's folder, which is made if need be. Any number of processes may share it. By
+  /// default it is `usbrdma/models` in `$XDG_CACHE_HOME` or `~/.cache`.
   std::filesystem::path cache;
-  /// The most bytes that the models in it may take together.
+  /// The most bytes that the models in it may take together. The cache remembers it, and zero
+  /// stands for the last that was given.
   std::uint64_t cache_size = 0;
   /// Keeps the model from eviction until `unpin`.
   bool pin = false;
@@ -66,6 +70,7 @@ class puller : immovable {
         address_(std::move(address)),
         name_(model_name(name)),
         options_(&options),
+        excluded_(options.exclude),
         cache_(open_cache(options)),
         entry_(cache_entry::named(cache_, name_)),
         locks_(cache_) {}
@@ -75,10 +80,12 @@ class puller : immovable {
     co_await locks_.acquire(cache_locks::in_use(entry_), cache_locks::mode::shared);
     co_await locks_.acquire(cache_locks::fetching(entry_), cache_locks::mode::exclusive);
     co_await disk_.run([this] { examine(); });
+    co_await remember_size();
     const models::pull_outcome outcome = co_await bring_up_to_date();
     co_await disk_.run([this] {
       if (options_->pin) entry_.set_pinned(true);
       entry_.mark_used();
+      warn_of_missing_shards(entry_.files(), record_.list);
     });
     locks_.release(cache_locks::fetching(entry_));
 
@@ -92,13 +99,11 @@ class puller : immovable {
 
  private:
   static fs::path open_cache(const models::pull_options& options) {
-    if (options.cache.empty() || options.cache_size == 0) {
-      throw error(errc::invalid_argument, "a pull needs a cache folder, and a size for it");
-    }
-    make_folders(options.cache);
+    const fs::path given = cache_or_default(options.cache);
+    make_folders(given);
     std::error_code failure;
-    fs::path cache = fs::canonical(options.cache, failure);
-    if (failure) throw path_failure("use the cache", options.cache, failure.value());
+    fs::path cache = fs::canonical(given, failure);
+    if (failure) throw path_failure("use the cache", given, failure.value());
     return cache;
   }
 
@@ -113,12 +118,54 @@ class puller : immovable {
   void examine() {
     record_ = entry_.read().value_or(cache_record());
     intact_ = record_.fingerprint == entry_.fingerprint_of(record_.list);
+    capacity_ = cache_size_file(cache_).read();
+  }
+
+  /// Makes a change that a hit can do without.
+  template <std::invocable Change>
+  void unless_read_only(Change change) const {
+    try {
+      if (!locks_.read_only()) change();
+    } catch (const error& failure) {
+      if (!means_read_only(failure.code())) throw;
+      log(log_level::info, failure.what());
+    }
+  }
+
+  task<> remember_size() {
+    if (options_->cache_size == 0 || options_->cache_size == capacity_) co_return;
+    capacity_ = options_->cache_size;
+    co_await locks_.acquire(cache_locks::accounting, cache_locks::mode::exclusive);
+    co_await disk_.run(
+        [this] { unless_read_only([this] { cache_size_file(cache_).write(capacity_); }); });
+    locks_.release(cache_locks::accounting);
+  }
+
+  task<std::unique_ptr<store_client>> open_store(bool can_do_without) const {
+    open_request request(name_);
+    request.excluded = excluded_;
+    auto opening = store_client::open(*ctx_, address_, std::move(request), options_->channel);
+    if (!can_do_without) co_return co_await std::move(opening);
+    auto ends = co_await when_any(std::move(opening), store_probe::fail_if_silent(*ctx_, address_));
+    co_return std::move(std::get<0>(ends)).value();  // NOLINT(*-unchecked-optional-access)
+  }
+
+  /// A store of the first release ignores the patterns.
+  void check_exclusions(const manifest& offered) const {
+    const auto is_excluded = [this](const entry& each) {
+      return excluded_.match(each.name, each.is_folder());
+    };
+    if (!offered.is_folder() || std::ranges::none_of(offered.entries, is_excluded)) return;
+    throw error(errc::version_mismatch, concat("the store at ", printable(address_),
+                                               " is too old to exclude files: upgrade it"));
   }
 
   task<models::pull_outcome> bring_up_to_date() {
+    const bool usable =
+        intact_ && !options_->verify && (record_.excluded.empty() || record_.excluded == excluded_);
     const result<std::unique_ptr<store_client>> opened =
-        co_await attempt(store_client::open(*ctx_, address_, name_, options_->channel));
-    if (means_down(opened.code()) && intact_ && !options_->verify) {
+        co_await attempt(open_store(usable && record_.store == address_));
+    if (means_down(opened.code()) && usable) {
       use_offline(opened.error());
       co_return models::pull_outcome::offline;
     }
@@ -128,9 +175,11 @@ class puller : immovable {
       const result<> fetched = co_await attempt(fetch(client));
       if (!fetched) co_await client.leave();
       fetched.value();
-    } else if (record_.store != address_) {
+    } else if (record_.store != address_ || record_.name.empty() || record_.excluded != excluded_) {
       record_.store = address_;
-      co_await disk_.run([this] { entry_.write(record_); });
+      record_.name = name_;
+      record_.excluded = excluded_;
+      co_await disk_.run([this] { unless_read_only([this] { entry_.write(record_); }); });
     }
     co_await client.leave();
     co_return report_.bytes_received == 0 ? models::pull_outcome::hit
@@ -163,7 +212,7 @@ class puller : immovable {
       std::error_code absent;
       const std::uint64_t held = fs::file_size(entry_.files() / each.name, absent);
       const entry* known = record_.list.find(each.name);
-      if (absent || (intact_ && known != nullptr && *known == each)) continue;
+      if (absent || each.alias || (intact_ && known != nullptr && *known == each)) continue;
       need.likely_overlap = std::max(need.likely_overlap, held);
       if (held != each.size) need.sure_overlap = std::max(need.sure_overlap, held);
     }
@@ -171,11 +220,18 @@ class puller : immovable {
   }
 
   task<> fetch(store_client& client) {
+    check_exclusions(client.list());
+    if (const std::optional<error>& refusal = locks_.read_only()) throw error(*refusal);
+    if (capacity_ == 0) {
+      throw error(errc::invalid_argument, concat("the cache ", quote_path(cache_),
+                                                 " has no size yet. Give it one, as with ",
+                                                 "--cache-size 500GB, which it remembers."));
+    }
     co_await locks_.acquire(cache_locks::accounting, cache_locks::mode::exclusive);
     co_await disk_.run([this, &client] {
       protect_pin(client.list());
-      evictor(cache_, options_->cache_size).make_room(entry_, name_, footprint_of(client.list()));
-      record_ = {address_, client.list(), digest()};
+      evictor(cache_, capacity_).make_room(entry_, name_, footprint_of(client.list()));
+      record_ = {address_, client.list(), digest(), name_, excluded_};
       entry_.write(record_);
     });
     locks_.release(cache_locks::accounting);
@@ -184,8 +240,9 @@ class puller : immovable {
       entry_.prune(record_.list);
       return target(*ctx_, record_.list, entry_.files() / "");
     });
-    pipeline chunks(*ctx_, record_.list, {}, *options_);
-    co_await client.with_store_error(chunks.receive({&client.store(), true}, copy));
+    const pipeline::route way{&client.store(), true, {}};
+    pipeline chunks(*ctx_, record_.list, std::span(&way, 1), *options_);
+    co_await client.with_store_error(chunks.receive(copy));
     co_await client.finish();
     co_await disk_.run([this, &copy] {
       copy.sync_names();
@@ -199,7 +256,9 @@ class puller : immovable {
   std::string address_;
   std::string name_;
   const models::pull_options* options_;
+  exclusions excluded_;
   fs::path cache_;
+  std::uint64_t capacity_ = 0;
   cache_entry entry_;
   cache_locks locks_;
   thread_pool disk_{1};
@@ -216,7 +275,8 @@ namespace models {
 /// moving only the chunks that the cache lacks, and evicting the least recently used models to make
 /// room. Concurrent pulls of one model fetch it once.
 ///
-/// If the store is down, a whole copy that came from it is used, with a warning. If the model
+/// If the store is down, or does not answer within 750 ms, a whole copy that came from it is used,
+/// with a warning. A cache that is read-only serves what it has. If the model
 /// cannot fit, this throws `std::errc::no_space_on_device` and evicts nothing. What a cancelled or
 /// killed pull has fetched is kept for the next.
 inline task<cached_model> pull(context& ctx, std::string address, std::string name,
@@ -225,13 +285,14 @@ inline task<cached_model> pull(context& ctx, std::string address, std::string na
   co_return co_await call.run();
 }
 
-/// Lets a model be evicted again. Throws if the cache does not have it.
+/// Lets a model be evicted again. Throws if the cache, or with no path the default, lacks it.
 inline void unpin(const std::filesystem::path& cache, const std::string& name) {
   using namespace detail::weights;
-  const cache_entry entry = cache_entry::named(cache, model_name(name));
+  const fs::path folder = cache_or_default(cache);
+  const cache_entry entry = cache_entry::named(folder, model_name(name));
   if (!entry.is_recorded()) {
     throw error(std::make_error_code(std::errc::no_such_file_or_directory),
-                detail::concat("the cache ", quote_path(cache), " has no ", detail::quote(name)));
+                detail::concat("the cache ", quote_path(folder), " has no ", detail::quote(name)));
   }
   entry.set_pinned(false);
 }

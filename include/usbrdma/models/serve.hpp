@@ -12,6 +12,7 @@
 #include <usbrdma/models/detail/pacer.hpp>
 #include <usbrdma/models/detail/peer.hpp>
 #include <usbrdma/models/detail/source.hpp>
+#include <usbrdma/models/transfer.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
 namespace detail::weights {
@@ -19,8 +20,10 @@ namespace detail::weights {
 /// Answers the clients of one served folder. Each names one model, and then asks for chunks of it.
 class store : immovable {
  public:
-  store(context& ctx, const fs::path& folder, std::uint64_t rate_limit)
-      : ctx_(&ctx), outflow_(rate_limit) {
+  store(context& ctx, const fs::path& folder, const models::transfer_options& options)
+      : ctx_(&ctx), outflow_(options.rate_limit) {
+    rules_.unserved = exclusions(options.exclude);
+    rules_.follow_links = options.follow_links;
     std::error_code failure;
     folder_ = fs::canonical(folder / ".", failure);
     if (failure) throw path_failure("serve", folder, failure.value());
@@ -54,17 +57,20 @@ class store : immovable {
   }
 
   task<> run_session(peer& client) {
-    const auto read_name = [](record_reader& in) { return in.get_text("model name", PATH_MAX); };
-    const std::string name = co_await with_timeout(
-        client.receive_message(message_kind::open, read_name), time_to_name_a_model);
+    const open_request request = co_await with_timeout(
+        client.receive_message(message_kind::open, open_request::read), time_to_name_a_model);
     if (clients_ > max_clients) {
       throw error(errc::limit_exceeded, concat("it has ", max_clients, " clients already"));
     }
-    std::function<listing()> scan = [top = folder_, name] { return scanner::of_name(top, name); };
+    scan_rules rules = rules_;
+    rules.excluded = request.excluded;
+    rules.skip_faults = request.is_listing;
+    std::function<listing()> scan = [top = folder_, name = request.name, rules] {
+      return scanner::of_name(top, name, rules);
+    };
     source model = co_await source::open(*ctx_, std::move(scan));
-    log(log_level::info, "client ", client.name(), " opens ", quote(name));
-    record_writer list = start_message(message_kind::list);
-    model.list().write(list);
+    log(log_level::info, "client ", client.name(), " opens ", quote(request.name));
+    const record_writer list = list_message(model.list());
     co_await client.send_message(list);
 
     co_await when_any(answer_requests(client, model),
@@ -99,6 +105,7 @@ class store : immovable {
 
   context* ctx_;
   fs::path folder_;
+  scan_rules rules_;
   hasher hasher_;
   pacer outflow_;
   std::size_t clients_ = 0;
@@ -109,14 +116,22 @@ class store : immovable {
 namespace models {
 
 /// Lets every client of `listening` read what is in `folder`, through `pull` or `open`, until the
-/// task is stopped or the listener closed. No name or link leads a client out of the folder, but to
-/// the blobs of a Hugging Face snapshot. A client's mistakes are logged, and end only that client.
+/// task is stopped or the listener closed. No name leads a client out of the folder. Nor does a
+/// link, without `follow_links`, but to the blobs of a Hugging Face repository. A client's mistakes
+/// are logged, and end only that client.
 ///
-/// `rate_limit` is in bytes a second, for all clients together. Zero is no limit.
+/// `rate_limit` is for all clients together, and `on_progress` is not called.
+inline task<> serve(context& ctx, listener& listening, std::filesystem::path folder,
+                    transfer_options options) {
+  detail::weights::store server(ctx, folder, options);
+  co_await with_scope([&](scope& clients) { return server.accept_clients(listening, clients); });
+}
+
 inline task<> serve(context& ctx, listener& listening, std::filesystem::path folder,
                     std::uint64_t rate_limit = 0) {
-  detail::weights::store server(ctx, folder, rate_limit);
-  co_await with_scope([&](scope& clients) { return server.accept_clients(listening, clients); });
+  transfer_options options;
+  options.rate_limit = rate_limit;
+  return serve(ctx, listening, std::move(folder), std::move(options));
 }
 
 }  // namespace models

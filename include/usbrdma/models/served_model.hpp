@@ -55,7 +55,7 @@ class range_reader : immovable {
       throw error(errc::out_of_range, concat("cannot read ", size, " bytes at offset ", offset,
                                              " of ", quote(name), ", which has ", file->size));
     }
-    return static_cast<std::uint32_t>(file - list.entries.data());
+    return list.index_of(*file);
   }
 
   task<> read_chunks(range& rest) {
@@ -141,7 +141,9 @@ class served_model {
 inline task<served_model> open(context& ctx, std::string address, std::string name,
                                channel_options options = {}) {
   using namespace detail::weights;
-  std::unique_ptr<store_client> client = co_await store_client::open(ctx, address, name, options);
+  const open_request request(name);
+  std::unique_ptr<store_client> client =
+      co_await store_client::open(ctx, address, request, options);
   co_return detail::internal::make<served_model>(std::make_shared<range_reader>(std::move(client)));
 }
 

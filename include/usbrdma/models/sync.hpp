@@ -12,6 +12,7 @@
 #include <usbrdma/group/join.hpp>
 #include <usbrdma/io/thread_pool.hpp>
 #include <usbrdma/models/detail/measure_links.hpp>
+#include <usbrdma/models/detail/missing_shards.hpp>
 #include <usbrdma/models/detail/pipeline.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
@@ -67,12 +68,16 @@ class syncer : immovable {
   };
 
   void choose_neighbours() {
-    const std::vector<int> parents = relay_tree(rates_);
-    children_.clear();
-    for (auto& [rank, neighbour] : linked_) {
-      if (parents[rank] == rank_) children_.push_back(&neighbour);
-      if (parents[rank_] == rank) parent_ = &neighbour;
+    routes_.clear();
+    for (const std::vector<int>& parents : relay_trees(rates_)) {
+      pipeline::route& way = routes_.emplace_back();
+      for (auto& [rank, neighbour] : linked_) {
+        if (parents[rank] == rank_) way.downstream.push_back(&neighbour);
+        if (parents[rank_] == rank) way.upstream = &neighbour;
+      }
     }
+    parent_ = routes_[0].upstream;
+    children_ = routes_[0].downstream;
   }
 
   task<> find_the_fast_links() {
@@ -82,14 +87,26 @@ class syncer : immovable {
   }
 
   task<> send(const fs::path& path) {
-    std::function<listing()> scan = [path] { return scanner::of_path(path); };
+    scan_rules rules;
+    rules.excluded = exclusions(options_->exclude);
+    rules.follow_links = options_->follow_links;
+    std::function<listing()> scan = [path, rules] { return scanner::of_path(path, rules); };
     source original = co_await source::open(*ctx_, std::move(scan));
+    co_await disk_.run([&original] { warn_of_gaps(original); });
     co_await step(announce(original.list()));
     co_await find_the_fast_links();
-    pipeline chunks(*ctx_, original.list(), children_, *options_);
+    pipeline chunks(*ctx_, original.list(), routes_, *options_);
     if (!children_.empty()) co_await step(send_all(chunks, original));
     report_ = chunks.report();
-    report_.path = path;
+    report_.path = original.list().hub_id.empty() ? path : original.folder().parent_path();
+  }
+
+  static void warn_of_gaps(const source& original) {
+    const manifest& list = original.list();
+    warn_of_missing_shards(original.folder(), list);
+    if (list.hub_id.empty() || list.find("refs/main") != nullptr) return;
+    log(log_level::warn, "the cached ", quote(list.hub_id),
+        " has no refs/main, so it loads offline only when a revision is named");
   }
 
   task<> send_all(pipeline& chunks, source& original) {
@@ -99,30 +116,35 @@ class syncer : immovable {
   }
 
   task<> receive(const fs::path& path) {
-    list_ = co_await parent_->receive_message(message_kind::list, manifest::read);
+    list_ = co_await parent_->receive_message(message_kind::list, read_list);
     co_await step(prepare(path));
     co_await find_the_fast_links();
-    pipeline chunks(*ctx_, list_, children_, *options_);
+    pipeline chunks(*ctx_, list_, routes_, *options_);
     co_await step(receive_all(chunks));
     report_ = chunks.report();
     report_.path = copy_->path();
   }
 
+  fs::path place(const fs::path& path) const {
+    if (list_.hub_id.empty() || path.empty()) return path;
+    const fs::path hub = path == list_.hub_id ? hugging_face::cache_folder() : path;
+    return hub / hugging_face::folder_of(list_.hub_id);
+  }
+
   task<> prepare(const fs::path& path) {
     co_await announce(list_);
-    co_await disk_.run([&] { copy_.emplace(*ctx_, list_, path); });
+    co_await disk_.run([&] { copy_.emplace(*ctx_, list_, place(path), options_->follow_links); });
     most_missing_ = std::max(most_missing_, copy_->bytes_missing());
   }
 
   task<> receive_all(pipeline& chunks) {
-    co_await chunks.receive({parent_, false}, *copy_);
+    co_await chunks.receive(*copy_);
     co_await disk_.run([this] { copy_->sync_names(); });
     update_bottleneck(chunks);
   }
 
   task<> announce(const manifest& list) {
-    record_writer fields = start_message(message_kind::list);
-    list.write(fields);
+    const record_writer fields = list_message(list);
     for (peer* child : children_) co_await child->send_message(fields);
   }
 
@@ -186,6 +208,8 @@ class syncer : immovable {
   const models::transfer_options* options_;
   rate_table rates_;
   std::map<int, peer> linked_;
+  std::vector<pipeline::route> routes_;
+  // The first route, which control messages take.
   peer* parent_ = nullptr;
   std::vector<peer*> children_;
   manifest list_;
@@ -203,7 +227,11 @@ namespace models {
 
 /// Makes rank 0's file, split GGUF or folder appear at every other rank's `path`. It is a
 /// collective, which ends when all the copies are verified and on disk. Only chunks that a rank
-/// lacks move.
+/// lacks move, and contents that have several names move once.
+///
+/// Rank 0's `path` may be `ORG/NAME`, a model in its Hugging Face cache, if no file has that name.
+/// A rank that gives the same puts the model in its own cache, and any other `path` is a cache's
+/// folder. Only rank 0's `exclude` counts.
 ///
 /// A failure or a cancellation on one rank is thrown on all, with that rank's number. Each file
 /// then has either its old contents or its new ones, and what has arrived is kept for the next

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <string>
+#include <vector>
 
 #include <usbrdma/version.hpp>
 
@@ -19,6 +21,11 @@ struct transfer_options {
   std::uint64_t rate_limit = 0;
   /// Called on the loop after each mebibyte or file, with the bytes that are known to be right.
   std::function<void(std::uint64_t done, std::uint64_t total)> on_progress;
+  /// Shell patterns for what to leave out of a folder, at most 100. One matches the last parts of a
+  /// name, or with a leading `/` the whole name. With a trailing `/` it matches only folders.
+  std::vector<std::string> exclude;
+  /// For `sync` and `serve`: accepts links that lead out of this machine's folder.
+  bool follow_links = false;
 };
 
 /// What a transfer can wait for.
@@ -28,6 +35,7 @@ struct transfer_report {
   /// The model's folder on this machine, or the file that was named.
   std::filesystem::path path;
   std::uint64_t files = 0;
+  /// Contents that have several names count once.
   std::uint64_t bytes = 0;
   /// File contents that crossed a link. The rest of `bytes` was here already.
   std::uint64_t bytes_received = 0;

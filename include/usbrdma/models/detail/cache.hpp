@@ -1,6 +1,6 @@
 #pragma once
 
-// Locking and eviction in a model cache that several processes share.
+// A model cache that several processes share: its place, its size, locking and eviction.
 
 #include <fcntl.h>
 
@@ -12,6 +12,42 @@
 #include <usbrdma/models/detail/cache_entry.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail::weights {
+
+inline fs::path cache_or_default(const fs::path& given) {
+  return given.empty() ? user_cache_folder() / "usbrdma/models" : given;
+}
+
+inline bool means_read_only(std::error_code code) {
+  return code == std::errc::read_only_file_system || code == std::errc::permission_denied ||
+         code == std::errc::operation_not_permitted;
+}
+
+/// Where a cache remembers its size: one line, "usbrdma-size-v1", a space, and a number of bytes.
+class cache_size_file {
+ public:
+  explicit cache_size_file(const fs::path& cache) : path_(cache / "usbrdma.size") {}
+
+  /// Zero if there is none.
+  std::uint64_t read() const {
+    if (::access(path_.c_str(), F_OK) != 0) return 0;
+    const std::string text = read_small_file(path_, disk_block);
+    if (text.starts_with(heading)) {
+      const std::string_view digits = trim(std::string_view(text).substr(heading.size()));
+      if (const std::optional<std::uint64_t> size = parse_number<std::uint64_t>(digits))
+        return *size;
+    }
+    log(log_level::warn, quote_path(path_), " is damaged or of a later version, and is ignored");
+    return 0;
+  }
+
+  /// Needs the `accounting` lock.
+  void write(std::uint64_t size) const { replace_file(path_, concat(heading, size, "\n")); }
+
+ private:
+  static constexpr std::string_view heading = "usbrdma-size-v1 ";
+
+  fs::path path_;
+};
 
 /// One user's locks on a cache. They are bytes of one file, which is never removed, and the kernel
 /// lets go of them however their holder ends.
@@ -30,10 +66,19 @@ class cache_locks {
 
   explicit cache_locks(const fs::path& cache) : path_(cache / "usbrdma.lock") {
     file_ = open_path(path_, O_RDWR | O_CREAT | O_NOFOLLOW, 0666);
-    if (!file_) throw path_failure("write", path_);
+    if (file_) return;
+    read_only_ = path_failure("write", path_);
+    if (!means_read_only(read_only_->code())) throw error(*read_only_);
+    file_ = open_path(path_, O_RDONLY | O_NOFOLLOW);
+    if (!file_ && errno != ENOENT) throw path_failure("read", path_);
   }
 
+  /// Why this user cannot change the cache, if so. Its locks then keep out only those who can.
+  const std::optional<error>& read_only() const noexcept { return read_only_; }
+
   bool try_set(off_t lock, mode wanted) const {
+    if (!file_) return true;
+    if (read_only_ && wanted == mode::exclusive) wanted = mode::shared;
     struct flock range{};
     range.l_type = static_cast<short>(wanted);
     range.l_start = lock;
@@ -53,6 +98,7 @@ class cache_locks {
  private:
   fs::path path_;
   descriptor file_;
+  std::optional<error> read_only_;
 };
 
 /// What a model takes in a cache.
@@ -101,18 +147,14 @@ class evictor {
   };
 
   void find_candidates(const cache_entry& incoming) {
-    std::error_code failure;
-    fs::directory_iterator item(cache_, failure);
-    for (; !failure && item != fs::directory_iterator(); item.increment(failure)) {
-      const std::optional<cache_entry> entry = cache_entry::at(*item);
-      if (!entry || entry->key() == incoming.key()) continue;
+    for (const cache_entry& entry : cache_entry::all_in(cache_)) {
+      if (entry.key() == incoming.key()) continue;
       // A model that is still on its way counts in full.
-      const std::optional<cache_record> record = entry->read();
-      const std::uint64_t size = record ? record->list.bytes() : entry->bytes_on_disk();
+      const std::optional<cache_record> record = entry.read();
+      const std::uint64_t size = record ? record->list.bytes() : entry.bytes_on_disk();
       reserved_ += size;
-      if (claim(*entry)) candidates_.push_back({*entry, size, entry->last_use()});
+      if (claim(entry)) candidates_.push_back({entry, size, entry.last_use()});
     }
-    if (failure) throw path_failure("list", cache_, failure.value());
     std::ranges::sort(candidates_, {}, &candidate::last_use);
   }
 

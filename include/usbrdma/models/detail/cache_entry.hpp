@@ -10,10 +10,27 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
+#include <usbrdma/models/detail/exclusions.hpp>
 #include <usbrdma/models/detail/target.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail::weights {
+
+/// Gives `path` new contents in one step. It blocks, and the caller keeps other writers away.
+inline void replace_file(const fs::path& path, std::string_view text) {
+  const fs::path next = concat(path.native(), ".new");
+  const descriptor out = open_path(next, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW, 0666);
+  if (!out) throw path_failure("write", next);
+  while (!text.empty()) {
+    const ssize_t count = ::write(out.get(), text.data(), text.size());
+    if (count < 0) throw path_failure("write", next);
+    text.remove_prefix(static_cast<std::size_t>(count));
+  }
+  if (::fsync(out.get()) != 0) throw path_failure("sync", next);
+  if (::rename(next.c_str(), path.c_str()) != 0) throw path_failure("rename", next);
+  sync_folder(path.parent_path());
+}
 
 /// What a cache knows about one model.
 struct cache_record {
@@ -35,8 +52,15 @@ struct cache_record {
     const auto checksum = in.get<digest>("checksum");
     const std::size_t header = magic.size() + sizeof version + sizeof checksum;
     if (checksum != digest_of(std::string_view(text).substr(header))) return std::nullopt;
-    return cache_record{in.get_text("store", text.size()), manifest::read(in),
-                        in.get<digest>("fingerprint")};
+    cache_record record;
+    record.store = in.get_text("store", text.size());
+    record.list = manifest::read(in);
+    record.fingerprint = in.get<digest>("fingerprint");
+    if (in.at_end()) return record;
+    record.list.read_extension(in);
+    record.name = in.get_text("model name", PATH_MAX);
+    record.excluded = exclusions::read(in);
+    return record;
   }
 
   std::string encode() const {
@@ -44,6 +68,9 @@ struct cache_record {
     body.put(store);
     list.write(body);
     body.put(fingerprint);
+    list.write_extension(body);
+    body.put(name);
+    excluded.write(body);
     record_writer header;
     header.put(version).put(digest_of(body.data()));
     return concat(magic, header.data(), body.data());
@@ -55,6 +82,9 @@ struct cache_record {
   manifest list;
   /// The state of the local files when they were last verified. Zero until the model is whole.
   digest fingerprint;
+  /// What the pull asked for. The first release records neither.
+  std::string name;
+  exclusions excluded;
 };
 
 /// One model's folder in a cache. Every call blocks.
@@ -85,6 +115,23 @@ class cache_entry {
     cache_entry entry(folder, key);
     if (hex(key) != digits || !exists(entry.record_path())) return std::nullopt;
     return entry;
+  }
+
+  static std::vector<cache_entry> all_in(const fs::path& cache) {
+    std::vector<cache_entry> entries;
+    std::error_code failure;
+    fs::directory_iterator item(cache, failure);
+    for (; !failure && item != fs::directory_iterator(); item.increment(failure)) {
+      if (std::optional<cache_entry> entry = at(*item)) entries.push_back(std::move(*entry));
+    }
+    if (failure) throw path_failure("list", cache, failure.value());
+    return entries;
+  }
+
+  /// The start of the model's name, with `_` for all but letters and digits.
+  std::string label() const {
+    const std::string name = folder_.filename();
+    return name.substr(0, name.rfind('-'));
   }
 
   std::uint64_t key() const noexcept { return key_; }
@@ -124,7 +171,7 @@ class cache_entry {
 
   void write(const cache_record& record) const {
     make_folders(folder_);
-    replace_record_file(record.encode());
+    replace_file(record_path(), record.encode());
   }
 
   /// Changes when any of the model's files is written to, replaced or removed. Unlike a source's
@@ -141,9 +188,13 @@ class cache_entry {
 
   std::uint64_t bytes_on_disk() const {
     std::uint64_t sum = 0;
+    std::set<ino_t> linked;
     for (const fs::path& path : contents()) {
       file_status status{};
-      if (::lstat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode)) sum += status.st_size;
+      if (::lstat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) continue;
+      if (status.st_nlink > 1 && !linked.insert(status.st_ino).second) continue;
+      // Without fallocate, a partial file has its whole size before it has the space.
+      sum += std::min<std::int64_t>(status.st_size, status.st_blocks * 512);
     }
     return sum;
   }
@@ -158,7 +209,9 @@ class cache_entry {
       const bool is_folder = wanted != nullptr && wanted->is_folder();
       const fs::file_type type = is_folder ? fs::file_type::directory : fs::file_type::regular;
       const bool belongs = wanted != nullptr || partials.contains(path);
-      if (!belongs || fs::symlink_status(path, ignored).type() != type) erase(path);
+      const fs::file_type found = fs::symlink_status(path, ignored).type();
+      if (found == fs::file_type::symlink && wanted != nullptr && wanted->alias) continue;
+      if (!belongs || found != type) erase(path);
     }
   }
 
@@ -193,20 +246,6 @@ class cache_entry {
     for (; !failure && item != fs::end(item); item.increment(failure)) paths.push_back(*item);
     if (!failure || failure == std::errc::no_such_file_or_directory) return paths;
     throw path_failure("list", files(), failure.value());
-  }
-
-  void replace_record_file(std::string_view text) const {
-    const fs::path next = folder_ / "record.new";
-    const descriptor out = open_path(next, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW, 0666);
-    if (!out) throw path_failure("write", next);
-    while (!text.empty()) {
-      const ssize_t count = ::write(out.get(), text.data(), text.size());
-      if (count < 0) throw path_failure("write", next);
-      text.remove_prefix(static_cast<std::size_t>(count));
-    }
-    if (::fsync(out.get()) != 0) throw path_failure("sync", next);
-    if (::rename(next.c_str(), record_path().c_str()) != 0) throw path_failure("rename", next);
-    sync_folder(folder_);
   }
 
   fs::path folder_;

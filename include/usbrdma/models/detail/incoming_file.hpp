@@ -145,7 +145,7 @@ class incoming_file : immovable {
     const auto blocks = static_cast<off_t>(round_up(wanted_->size, disk_block));
     if (resumed_) resize(blocks);
     if (wanted_->chunks() == 1 || ::fallocate(partial_->handle(), 0, 0, blocks) == 0) return;
-    if (errno == EOPNOTSUPP) return resize(blocks);
+    if (errno == EOPNOTSUPP || errno == ENOSYS || errno == EINVAL) return resize(blocks);
     const int number = errno;
     if (!resumed_) static_cast<void>(::unlink(path.c_str()));  // It holds nothing but space.
     partial_.reset();

@@ -19,14 +19,29 @@ inline constexpr std::uint32_t chunk_size = 1 << 20;
 
 enum class entry_kind : std::uint8_t { file, program, folder };
 
+enum class link_kind : std::uint8_t { hard, symbolic };
+
+/// Says that an entry is a further name for the contents of another, which may be an alias too.
+struct alias_of {
+  /// An index into `manifest::entries`.
+  std::uint32_t file = 0;
+  link_kind kind = link_kind::hard;
+};
+
 struct entry {
   std::string name;
   entry_kind kind = entry_kind::file;
   std::uint64_t size = 0;
   /// Changes whenever the source's file does. Two names of one file or folder have the same.
   std::uint64_t stamp = 0;
+  /// An alias has no chunks of its own to move. It is also a whole file, to a peer that knows of
+  /// no aliases, and so it equals the entry that such a peer has.
+  std::optional<alias_of> alias = std::nullopt;
 
-  bool operator==(const entry&) const = default;
+  bool operator==(const entry& other) const {
+    return name == other.name && kind == other.kind && size == other.size && stamp == other.stamp;
+  }
+
   bool is_folder() const noexcept { return kind == entry_kind::folder; }
 
   /// An empty file has one empty chunk, so that it takes the same path as any other.
@@ -45,6 +60,8 @@ struct manifest {
   std::string named_file;
   /// Sorted by name, so a folder comes before what is in it.
   std::vector<entry> entries;
+  /// `ORG/NAME`, if the folder is a repository that was found by that id in a Hugging Face cache.
+  std::string hub_id{};  // NOLINT(readability-redundant-member-init): lists may leave it out.
 
   bool is_folder() const noexcept { return named_file.empty(); }
 
@@ -53,13 +70,26 @@ struct manifest {
     return found != entries.end() && found->name == name ? &*found : nullptr;
   }
 
+  std::uint32_t index_of(const entry& each) const noexcept {
+    return static_cast<std::uint32_t>(&each - entries.data());
+  }
+
+  /// How many aliases lie between `each` and its contents, itself included.
+  unsigned depth_of(const entry& each) const {
+    unsigned depth = 0;
+    for (const entry* at = &each; at->alias; at = &entries[at->alias->file]) {
+      if (++depth > max_alias_depth) throw refusal(each.name, "is in a loop of links");
+    }
+    return depth;
+  }
+
   std::uint64_t files() const {
     return entries.size() - std::ranges::count_if(entries, &entry::is_folder);
   }
 
   std::uint64_t bytes() const {
     std::uint64_t sum = 0;
-    for (const entry& each : entries) sum += each.size;
+    for (const entry& each : entries) sum += each.alias ? 0 : each.size;
     return sum;
   }
 
@@ -89,7 +119,36 @@ struct manifest {
     return list;
   }
 
+  /// What the first release does not know. It goes last in a message or record, where that release
+  /// does not look.
+  void write_extension(record_writer& out) const {
+    const auto is_alias = [](const entry& each) { return each.alias.has_value(); };
+    out.put(hub_id).put(static_cast<std::uint32_t>(std::ranges::count_if(entries, is_alias)));
+    for (const entry& each : entries) {
+      if (each.alias) out.put(index_of(each)).put(each.alias->file).put(each.alias->kind);
+    }
+  }
+
+  void read_extension(record_reader& in) {
+    hub_id = in.get_text("model id", hugging_face::longest_id);
+    if (!hub_id.empty() && !hugging_face::is_id(hub_id)) throw refusal(hub_id, "is no model's id");
+    const auto size = static_cast<std::uint32_t>(entries.size());
+    for (auto count = in.get("number of aliases", size); count > 0; --count) {
+      entry& name = entries[in.get("alias", size - 1)];
+      const alias_of alias{in.get("aliased file", size - 1), in.get("link", link_kind::symbolic)};
+      const entry& file = entries[alias.file];
+      if (name.is_folder() || name.kind != file.kind || name.size != file.size) {
+        throw refusal(name.name, "is a link to something unlike it");
+      }
+      name.alias = alias;
+    }
+    for (const entry& each : entries) depth_of(each);
+  }
+
  private:
+  /// More than the kernel follows.
+  static constexpr unsigned max_alias_depth = 64;
+
   static error refusal(std::string_view name, const char* fault) {
     return {errc::protocol_error, concat("the name ", quote(name), " ", fault)};
   }
@@ -131,6 +190,13 @@ struct chunk {
   bool operator==(const chunk&) const = default;
 };
 
+/// Chunk `number` of `file`, which is the entry `index`.
+inline chunk chunk_of(const entry& file, std::uint32_t index, std::uint64_t number) {
+  const std::uint64_t offset = number * chunk_size;
+  const std::uint64_t size = std::min<std::uint64_t>(chunk_size, file.size - offset);
+  return {0, offset, index, static_cast<std::uint32_t>(size)};
+}
+
 /// Throws unless `extent`, which a client asks for, lies within one chunk of a file in `list`.
 inline void check_range(chunk extent, const manifest& list) {
   if (extent.file >= list.entries.size() || list.entries[extent.file].is_folder()) {
@@ -145,7 +211,7 @@ inline void check_range(chunk extent, const manifest& list) {
                                          " are not within one chunk of ", quote(file.name)));
 }
 
-/// Yields every chunk of a manifest, in the same order on every rank.
+/// Yields every chunk of a manifest that has to move, in the same order on every rank.
 class chunk_cursor {
  public:
   explicit chunk_cursor(const manifest& list) : list_(&list) {}
@@ -153,10 +219,10 @@ class chunk_cursor {
   std::optional<chunk> next() {
     for (; file_ < list_->entries.size(); ++file_, index_ = 0) {
       const entry& current = list_->entries[file_];
-      if (index_ == current.chunks()) continue;
-      const std::uint64_t offset = index_++ * chunk_size;
-      const std::uint64_t size = std::min<std::uint64_t>(chunk_size, current.size - offset);
-      return chunk{id_++, offset, file_, static_cast<std::uint32_t>(size)};
+      if (current.alias || index_ == current.chunks()) continue;
+      chunk extent = chunk_of(current, file_, index_++);
+      extent.id = id_++;
+      return extent;
     }
     return std::nullopt;
   }

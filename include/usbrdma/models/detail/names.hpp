@@ -8,13 +8,13 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <usbrdma/core/error.hpp>
 #include <usbrdma/models/detail/digest.hpp>
+#include <usbrdma/models/detail/hugging_face.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail::weights {
-
-namespace fs = std::filesystem;
 
 inline std::string quote_path(const fs::path& path) { return quote(path.native()); }
 
@@ -84,26 +84,42 @@ struct shard_name {
   }
 };
 
-/// Where the links in a folder may lead: inside it, and, for a Hugging Face snapshot or a part of
-/// one, to the blobs of its repository.
+/// What the symbolic link `link` names, in a canonical folder. That may be another link.
+inline fs::path first_hop(const fs::path& link) {
+  std::error_code failure;
+  fs::path next = link.parent_path() / fs::read_symlink(link, failure);
+  if (!next.has_filename()) next = next.parent_path();
+  if (!failure) next = fs::weakly_canonical(next.parent_path(), failure) / next.filename();
+  if (failure) throw path_failure("follow", link, failure.value());
+  return next;
+}
+
+/// Where the links in a folder may lead: inside it, and, for a Hugging Face repository or a part of
+/// one, to its blobs.
 class boundary {
  public:
   /// `folder` is canonical, as are the paths asked about.
   explicit boundary(fs::path folder) : folder_(std::move(folder)) {
-    for (fs::path above = folder_; above.has_relative_path(); above = above.parent_path()) {
-      if (above.filename() != "snapshots") continue;
-      blobs_ = above.parent_path() / "blobs";
-      break;
+    const std::optional<fs::path> repository = hugging_face::repository_around(folder_);
+    if (!repository) return;
+    blobs_.push_back(*repository / "blobs");
+    if (const auto shared = hugging_face::shared_blobs(repository->parent_path())) {
+      blobs_.push_back(*shared);
     }
   }
 
   bool encloses(const fs::path& path) const { return is_within(path, folder_); }
 
   bool admits(const fs::path& path) const {
-    return encloses(path) || (!blobs_.empty() && is_within(path, blobs_));
+    const auto holds = [&path](const fs::path& blobs) { return is_within(path, blobs); };
+    return encloses(path) || std::ranges::any_of(blobs_, holds);
   }
 
-  const fs::path& folder() const noexcept { return folder_; }
+  error refusal(const fs::path& link) const {
+    return {errc::access_denied,
+            concat("the link ", quote_path(link), " leads outside ", quote_path(folder_),
+                   ". To allow that, give --follow-links to `sync` or `serve`.")};
+  }
 
  private:
   static bool is_within(const fs::path& path, const fs::path& top) {
@@ -111,7 +127,7 @@ class boundary {
   }
 
   fs::path folder_;
-  fs::path blobs_;
+  std::vector<fs::path> blobs_;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail::weights

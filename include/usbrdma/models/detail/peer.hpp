@@ -16,6 +16,7 @@
 #include <usbrdma/core/detail/record.hpp>
 #include <usbrdma/core/result.hpp>
 #include <usbrdma/io/timeout.hpp>
+#include <usbrdma/models/detail/exclusions.hpp>
 #include <usbrdma/models/detail/manifest.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail::weights {
@@ -23,7 +24,7 @@ namespace usbrdma::inline USBRDMA_ABI::detail::weights {
 inline constexpr std::uint32_t protocol_version = 1;
 
 enum class message_kind : std::uint8_t {
-  open,      ///< To a store: the name of a model.
+  open,      ///< To a store: an `open_request`.
   list,      ///< A manifest.
   finished,  ///< The sender, and every rank behind it in the tree, has finished a step.
   failure,   ///< An error, and where it occurred.
@@ -56,6 +57,44 @@ inline message_kind read_kind(record_reader& in) {
   if (version == protocol_version) return in.get("message kind", message_kind::failure);
   throw error(errc::version_mismatch, concat("it has version ", version, " of the model protocol",
                                              ", and this side has version ", protocol_version));
+}
+
+/// A store of the first release reads only the name.
+struct open_request {
+  explicit open_request(std::string model) : name(std::move(model)) {}
+
+  static open_request read(record_reader& in) {
+    open_request request(in.get_text("model name", PATH_MAX));
+    if (in.at_end()) return request;
+    request.is_listing = in.get<std::uint8_t>("purpose", 1) != 0;
+    request.excluded = exclusions::read(in);
+    return request;
+  }
+
+  record_writer message() const {
+    record_writer out = start_message(message_kind::open);
+    out.put(model_name(name)).put(static_cast<std::uint8_t>(is_listing));
+    excluded.write(out);
+    return out;
+  }
+
+  std::string name;
+  /// The client wants only the names, and those that cannot be served are no failure.
+  bool is_listing = false;
+  exclusions excluded;
+};
+
+inline record_writer list_message(const manifest& list) {
+  record_writer out = start_message(message_kind::list);
+  list.write(out);
+  list.write_extension(out);
+  return out;
+}
+
+inline manifest read_list(record_reader& in) {
+  manifest list = manifest::read(in);
+  if (!in.at_end()) list.read_extension(in);
+  return list;
 }
 
 /// The other end of a transfer.

@@ -26,17 +26,19 @@ using models::stage;
 /// earliest unfinished one has a worker everywhere, and they cannot deadlock.
 class pipeline : immovable {
  public:
-  /// Whom to ask for chunks.
-  struct upstream {
-    peer* from;
-    bool is_store;
+  /// Whom to ask for a chunk, unless this is the source, and whom to offer it to.
+  struct route {
+    peer* upstream = nullptr;
+    bool upstream_is_store = false;
+    std::vector<peer*> downstream;
   };
 
-  pipeline(context& ctx, const manifest& list, std::span<peer* const> downstream,
+  /// Chunks take the `routes` in turn.
+  pipeline(context& ctx, const manifest& list, std::span<const route> routes,
            const models::transfer_options& options)
       : ctx_(&ctx),
         list_(&list),
-        downstream_(downstream),
+        routes_(routes),
         options_(&options),
         cursor_(list),
         inflow_(options.rate_limit),
@@ -52,15 +54,16 @@ class pipeline : immovable {
     co_await when_all(std::move(all));
   }
 
-  task<> receive(upstream parent, target& copy) {
+  task<> receive(target& copy) {
     // Two regions, so that a first copy never touches `old`, and a rerun never touches `fresh`.
     region<std::byte> fresh = ctx_->allocate<std::byte>(workers * chunk_size);
     region<std::byte> old = ctx_->allocate<std::byte>(workers * chunk_size);
     std::vector<task<>> all;
     for (std::size_t i = 0; i < workers; ++i) {
-      all.push_back(receive_chunks(parent, copy, slot(fresh, i), slot(old, i)));
+      all.push_back(receive_chunks(copy, slot(fresh, i), slot(old, i)));
     }
     co_await when_all(std::move(all));
+    co_await make_aliases(copy, slot(fresh, 0), slot(old, 0));
   }
 
   const models::transfer_report& report() const noexcept { return report_; }
@@ -75,6 +78,8 @@ class pipeline : immovable {
   static bytes slot(region<std::byte>& memory, std::size_t index) {
     return memory.slice(index * chunk_size, chunk_size);
   }
+
+  const route& route_of(chunk extent) const { return routes_[extent.id % routes_.size()]; }
 
   template <class T>
   task<T> timed(stage where, task<T> work) {
@@ -105,30 +110,31 @@ class pipeline : immovable {
     }
   }
 
-  task<> receive_chunks(upstream parent, target& copy, bytes fresh, bytes old) {
+  task<> receive_chunks(target& copy, bytes fresh, bytes old) {
     while (const std::optional<chunk> extent = cursor_.next()) {
       const std::uint64_t in_earlier_files = extent->id - (extent->offset / chunk_size);
       while (copy.one_at_a_time() && chunks_done_ < in_earlier_files) co_await progress_.wait();
       const time_point start = clock::now();
       const std::shared_ptr<incoming_file> file = copy.file_at(extent->file);
       spent_[static_cast<std::size_t>(stage::disk)] += clock::now() - start;
-      co_await receive_chunk(parent, *file, *extent, fresh, old);
+      co_await receive_chunk(*file, *extent, fresh, old);
       co_await copy_kept_chunks(*file, old);
       co_await timed(stage::disk, file->settle());
       count(*extent);
     }
   }
 
-  task<> receive_chunk(upstream parent, incoming_file& file, chunk extent, bytes fresh, bytes old) {
+  task<> receive_chunk(incoming_file& file, chunk extent, bytes fresh, bytes old) {
     const digest in_partial = co_await read_and_hash(file.read_partial(extent, fresh));
     const digest in_old = co_await read_and_hash(file.read_old(extent, old));
     const chunk_request request{extent, {in_partial, in_old}};
-    channel& wire = parent.from->wire();
-    co_await wire.send_value(request, parent.is_store ? store_tag : tag_of(extent));
+    const route& way = route_of(extent);
+    channel& wire = way.upstream->wire();
+    co_await wire.send_value(request, way.upstream_is_store ? store_tag : tag_of(extent));
     const auto right = co_await wire.recv_value<digest>(tag_of(extent));
 
     if (request.needs(right)) {
-      co_await fetch(*parent.from, extent, right, fresh);
+      co_await fetch(*way.upstream, extent, right, fresh);
       co_await when_all(timed(stage::disk, file.write(extent, fresh)),
                         forward(extent, right, fresh));
     } else if (right == in_partial) {
@@ -158,9 +164,40 @@ class pipeline : immovable {
     }
   }
 
+  task<> make_aliases(target& copy, bytes fresh, bytes old) {
+    thread_pool disk(1);
+    for (;;) {
+      const entry* unlinked = co_await disk.run([&copy] { return copy.link_aliases(); });
+      if (unlinked == nullptr) co_return;
+      uncached_file original = copy.open_original();
+      const std::uint32_t index = list_->index_of(*unlinked);
+      const std::shared_ptr<incoming_file> file = copy.file_at(index);
+      for (std::uint64_t number = 0; number < unlinked->chunks(); ++number) {
+        co_await copy_chunk(original, *file, chunk_of(*unlinked, index, number), fresh, old);
+      }
+    }
+  }
+
+  task<> copy_chunk(uncached_file& from, incoming_file& to, chunk extent, bytes fresh, bytes old) {
+    const bytes data = co_await from.read(fresh, extent.offset, extent.size);
+    if (data.size() != extent.size) {
+      throw error(errc::corrupt_data,
+                  concat("the original of ", quote_path(to.path()), " changed during the copy"));
+    }
+    const digest right = co_await hash(data);
+    const digest in_old = co_await read_and_hash(to.read_old(extent, old));
+    if (in_old == right) {
+      co_await to.keep(extent, right, old);
+    } else {
+      co_await to.write(extent, fresh);
+    }
+    co_await copy_kept_chunks(to, old);
+    co_await to.settle();
+  }
+
   task<> forward(chunk extent, digest right, const_bytes buffer) {
     std::vector<task<>> offers;
-    for (peer* child : downstream_) {
+    for (peer* child : route_of(extent).downstream) {
       offers.push_back(offer(*child, extent, right, buffer.first(extent.size)));
     }
     return when_all(std::move(offers));
@@ -189,7 +226,7 @@ class pipeline : immovable {
 
   context* ctx_;
   const manifest* list_;
-  std::span<peer* const> downstream_;
+  std::span<const route> routes_;
   const models::transfer_options* options_;
   chunk_cursor cursor_;
   hasher hasher_;

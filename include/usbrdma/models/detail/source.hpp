@@ -21,6 +21,7 @@ class source {
   }
 
   const manifest& list() const noexcept { return found_.list; }
+  const fs::path& folder() const noexcept { return found_.folder; }
 
   /// Returns where in `buffer` the chunk lies.
   task<bytes> read(chunk extent, bytes buffer) {

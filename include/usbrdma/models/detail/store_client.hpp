@@ -15,13 +15,12 @@ namespace usbrdma::inline USBRDMA_ABI::detail::weights {
 class store_client : immovable {
  public:
   static task<std::unique_ptr<store_client>> open(context& ctx, std::string address,
-                                                  std::string name, channel_options options) {
-    record_writer request = start_message(message_kind::open);
-    request.put(model_name(name));
+                                                  open_request wanted, channel_options options) {
+    const record_writer request = wanted.message();
     channel wire = co_await connect(ctx, address, options);
     auto client = std::make_unique<store_client>(std::move(wire), address);
     co_await client->with_store_error(client->store_.send_message(request));
-    client->list_ = co_await client->store_.receive_message(message_kind::list, manifest::read);
+    client->list_ = co_await client->store_.receive_message(message_kind::list, read_list);
     co_return client;
   }
 

@@ -7,12 +7,15 @@
 
 #include <chrono>
 #include <limits>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
 #include <thread>
+#include <vector>
 
 #include <usbrdma/models/detail/incoming_file.hpp>
+#include <usbrdma/models/detail/links.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail::weights {
 
@@ -48,7 +51,8 @@ class target {
   /// A folder becomes `path`. So does a file, unless `path` is a folder or ends in a slash: then it
   /// goes inside. It blocks, refuses what cannot work before it changes anything, and makes
   /// folders.
-  target(context& ctx, const manifest& list, const fs::path& path) : ctx_(&ctx), list_(&list) {
+  target(context& ctx, const manifest& list, const fs::path& path, bool follow_links = false)
+      : ctx_(&ctx), list_(&list), follow_links_(follow_links) {
     if (path.empty()) throw path_failure("write", path, ENOENT);
     place(path);
     std::error_code failure;
@@ -60,7 +64,9 @@ class target {
     one_at_a_time_ |= free_space(folder_) < list.bytes() + (list.files() * disk_block);
     for (const entry& each : list.entries) {
       if (each.is_folder()) make_folders(path_of(each));
+      if (each.alias) aliases_.emplace_back(&each, *each.alias);
     }
+    std::ranges::stable_sort(aliases_, {}, [&](auto& each) { return list.depth_of(*each.first); });
   }
 
   /// The folder, or the file that was named.
@@ -84,6 +90,27 @@ class target {
                                               unsafe_links_.contains(&wanted));
     latest_index_ = index;
     return latest_;
+  }
+
+  /// Makes the remaining aliases, up to one that has to be a copy because the file system has
+  /// no links, and returns that one. All the other files are in place. It blocks.
+  const entry* link_aliases() {
+    latest_.reset();
+    while (aliases_made_ < aliases_.size()) {
+      const auto [name, alias] = aliases_[aliases_made_++];
+      const fs::path file = path_of(list_->entries[alias.file]);
+      if (!unsafe_links_.contains(name) && is_same_file(file, path_of(*name))) continue;
+      if (!replace_with_link(alias.kind, file, path_of(*name))) return name;
+    }
+    return nullptr;
+  }
+
+  /// Opens the file that the alias last returned by `link_aliases` is to be a copy of.
+  uncached_file open_original() const {
+    const fs::path path = path_of(list_->entries[aliases_.at(aliases_made_ - 1).second.file]);
+    descriptor opened = open_path(path, O_RDONLY);
+    if (!opened) throw path_failure("read", path);
+    return {*ctx_, std::move(opened), path};
   }
 
   /// Makes the new names durable. It blocks.
@@ -148,6 +175,7 @@ class target {
       const bool same_size = old && static_cast<std::uint64_t>(old->st_size) == each.size;
       if (same_size && !partial && !unsafe) continue;
       check_writable(path.parent_path());
+      if (each.alias) continue;
       missing_ += each.size;
       growth += static_cast<std::int64_t>(round_up(each.size, disk_block));
       if (partial) growth -= partial->st_blocks * 512;
@@ -160,19 +188,19 @@ class target {
   /// Whether an existing symbolic link may stay. Nothing is written through a link to a file: the
   /// link is replaced if the file differs. But the file that it leads to may itself be replaced
   /// later, so a link that leads into the target stays only if the source has the same link.
-  bool may_stay(const boundary& limit, const fs::path& link, const entry& wanted) const {
+  bool may_stay(const boundary& limit, const fs::path& link, const entry& wanted) {
+    const fs::path next = first_hop(link);
     std::error_code failure;
-    fs::path next = link.parent_path() / fs::read_symlink(link, failure);
-    if (!next.has_filename()) next = next.parent_path();
-    fs::path end;
-    if (!failure) end = fs::weakly_canonical(next, failure);
-    if (!failure) next = fs::weakly_canonical(next.parent_path(), failure) / next.filename();
+    const fs::path end = fs::weakly_canonical(next, failure);
     if (failure) throw path_failure("follow", link, failure.value());
-    if (!(wanted.is_folder() ? limit.encloses(end) : limit.admits(end))) {
-      throw error(errc::access_denied, concat("the link ", quote_path(link), " leads outside ",
-                                              quote_path(limit.folder())));
+    if (!follow_links_ && !(wanted.is_folder() ? limit.encloses(end) : limit.admits(end))) {
+      throw limit.refusal(link);
     }
-    if (!limit.encloses(next) && !limit.encloses(end)) return true;
+    if (!limit.encloses(next) && !limit.encloses(end)) {
+      // Two folders of the source must not become one.
+      return !wanted.is_folder() ||
+             outside_folders_.try_emplace(end, wanted.stamp).first->second == wanted.stamp;
+    }
     const entry* twin = list_->find(next.lexically_relative(folder_).native());
     return twin != nullptr && twin->stamp == wanted.stamp;
   }
@@ -206,10 +234,15 @@ class target {
 
   context* ctx_;
   const manifest* list_;
+  bool follow_links_;
   fs::path folder_;
   bool one_at_a_time_ = false;
   std::uint64_t missing_ = 0;
   std::set<const entry*> unsafe_links_;
+  std::map<fs::path, std::uint64_t> outside_folders_;
+  // Each comes after the one that it leads to.
+  std::vector<std::pair<const entry*, alias_of>> aliases_;
+  std::size_t aliases_made_ = 0;
   // Set where a file is to have another name than at the source.
   std::string new_name_;
   std::optional<shard_name> new_shards_;

@@ -34,6 +34,15 @@ inline descriptor open_path(const fs::path& path, int flags, mode_t mode = 0) {
   return descriptor(::open(path.c_str(), flags | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, mode));
 }
 
+/// Throws if the file has more than `limit` bytes. It blocks.
+inline std::string read_small_file(const fs::path& path, std::size_t limit) {
+  const descriptor in = open_path(path, O_RDONLY);
+  if (!in) throw path_failure("read", path);
+  std::string text = read_to_end(in, limit, concat("cannot read ", quote_path(path)));
+  if (text.size() > limit) throw path_failure("read", path, EFBIG);
+  return text;
+}
+
 /// A file whose contents do not stay in the page cache: they bypass it, or, where O_DIRECT is
 /// refused, are dropped from it after each call.
 class uncached_file {
