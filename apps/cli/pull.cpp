@@ -20,6 +20,12 @@ struct pull_arguments {
   bool json = false;
 };
 
+std::uint64_t parse_cache_size(std::string_view text) {
+  const std::uint64_t size = cli::parse_size(text);
+  if (size == 0) throw std::invalid_argument("a cache of size 0 could hold nothing");
+  return size;
+}
+
 ur::models::cached_model pull_with_progress(const pull_arguments& given) {
   cli::progress_bar bar(/*logged=*/!given.json);
   ur::models::pull_options options = given.options;
@@ -32,9 +38,6 @@ ur::models::cached_model pull_with_progress(const pull_arguments& given) {
 
 void pull_model(const pull_arguments& given) {
   if (given.unpin) return ur::models::unpin(given.cache, given.name);
-  if (given.options.cache_size == 0) {
-    throw CLI::ValidationError("give --cache-size, the most that the cache may take, as in 500GB");
-  }
   const ur::models::cached_model model = pull_with_progress(given);
   if (!given.json) {
     std::puts(model.path().c_str());
@@ -56,20 +59,22 @@ void cli::add_pull_command(CLI::App& app) {
       ->type_name("HOST:PORT")
       ->check(address_list())
       ->required();
-  command.add_option("NAME", given->name, "A file or folder inside the served folder")
+  command
+      .add_option("NAME", given->name, "A name that `usbrdma list STORE` shows, or any served path")
       ->type_name("")
       ->required();
-  command.add_option("--cache", given->cache, "The cache's folder")->type_name("DIR")->required();
+  add_cache_option(command, given->cache);
   command
       .add_option("--cache-size", given->options.cache_size,
-                  "What its models may take, as in 500GB. Required, except with --unpin")
+                  "What its models may take, as in 500GB. The cache remembers it")
       ->type_name("SIZE")
-      ->transform(parsed_by(parse_size));
+      ->transform(parsed_by(parse_cache_size));
   CLI::Option* pin = command.add_flag("--pin", given->options.pin, "Never evict this model");
   command.add_flag("--unpin", given->unpin, "Undo --pin, and pull nothing")->excludes(pin);
   command.add_flag("--verify", given->options.verify, "Hash the cached copy, and repair it");
+  add_exclude_option(command, given->options);
   add_limit_option(command, given->options.rate_limit);
   command.add_flag("--json", given->json, "Print a report in place of the path");
-  command.footer("Example: usbrdma pull store:7480 qwen/q4.gguf --cache models --cache-size 800GB");
+  command.footer("Example: usbrdma pull store:7480 qwen/q4.gguf --cache-size 800GB");
   command.callback([given] { pull_model(*given); });
 }

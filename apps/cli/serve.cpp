@@ -13,7 +13,7 @@ namespace {
 struct serve_arguments {
   std::string folder;
   std::string listen;
-  std::uint64_t rate_limit = 0;
+  ur::models::transfer_options transfer;
   bool no_key = false;
 };
 
@@ -26,7 +26,7 @@ void serve_folder(const serve_arguments& given) {
     std::printf("serving %s on %s\n", cli::printable(given.folder).c_str(), address.c_str());
   }
   std::fflush(stdout);
-  ctx.run(ur::models::serve(ctx, door, given.folder, given.rate_limit));
+  ctx.run(ur::models::serve(ctx, door, given.folder, given.transfer));
 }
 
 }  // namespace
@@ -42,7 +42,9 @@ void cli::add_serve_command(CLI::App& app) {
       ->type_name("HOST:PORT")
       ->check(address_list())
       ->required();
-  add_limit_option(command, given->rate_limit);
+  add_exclude_option(command, given->transfer);
+  add_follow_links_flag(command, given->transfer);
+  add_limit_option(command, given->transfer.rate_limit);
   add_no_key_flag(command, given->no_key);
   command.callback([given] { serve_folder(*given); });
 }

@@ -1,4 +1,4 @@
-// What `sync` and `pull` show of a transfer.
+// What the commands that move models share: their options, and what they show of a transfer.
 #pragma once
 
 #include <unistd.h>
@@ -65,9 +65,26 @@ class progress_bar {
 };
 
 inline void add_limit_option(CLI::App& command, std::uint64_t& bytes_per_second) {
-  command.add_option("--limit", bytes_per_second, "Move no more than this: 2gbit, 100MB/s")
+  command.add_option("--limit", bytes_per_second, "Move no more than this: 2Gb/s, 100MB/s")
       ->type_name("RATE")
       ->transform(parsed_by(parse_rate));
+}
+
+inline void add_exclude_option(CLI::App& command, usbrdma::models::transfer_options& options) {
+  command.add_option("--exclude", options.exclude, "Leave out what matches: .git, '*.bin'")
+      ->allow_extra_args(false)
+      ->type_name("PATTERN");
+}
+
+inline void add_follow_links_flag(CLI::App& command, usbrdma::models::transfer_options& options) {
+  command.add_flag("--follow-links", options.follow_links, "Accept links that leave the folder");
+}
+
+inline CLI::Option* add_cache_option(CLI::App& command, std::string& folder) {
+  const auto is_named = [](const std::string& text) { return text.empty() ? "it is empty" : ""; };
+  return command.add_option("--cache", folder, "The cache's folder. Else ~/.cache/usbrdma/models")
+      ->check(is_named)
+      ->type_name("DIR");
 }
 
 inline nlohmann::ordered_json to_json(const usbrdma::models::transfer_report& report) {

@@ -65,17 +65,26 @@ inline std::uint64_t parse_size(std::string_view text) {
                               "' is not a size: write 4096, 64KiB, 1.5GB or the like");
 }
 
-/// Reads "2gbit" or "500Mbit/s" (bits), or a size with an optional "/s", as bytes a second.
-/// "Gb/s" is refused, because only its capitals would tell it from "GB/s".
+/// Reads bits ("2gbit", "2 Gb/s", "100Mbps") or bytes ("100MB/s", "1MiB") as bytes a second.
+/// "100mb/s" is refused, because people who write no capitals mean either.
 inline std::uint64_t parse_rate(std::string_view text) {
-  std::string size(text.ends_with("/s") ? text.substr(0, text.size() - 2) : text);
-  const bool in_bits = size.ends_with("bit");
-  const bool ambiguous = size.ends_with('b');
-  if (in_bits) size.resize(size.size() - 2);
+  std::string size(text);
+  const auto strip = [&size](std::string_view suffix) {
+    const bool found = size.ends_with(suffix);
+    if (found) size.resize(size.size() - suffix.size());
+    return found;
+  };
+  const bool is_bps = strip("ps");
+  if (!is_bps && !strip("/s")) strip("/sec");
+  const bool is_spelt_out = strip("bit") || strip("bits");
+  if (is_spelt_out) size += 'b';
+  const bool in_bits = size.ends_with('b');
+  const bool has_capital = size.find_first_of("KMGT") != std::string::npos;
+  const bool is_clear = !in_bits || is_spelt_out || is_bps || has_capital || size.ends_with("kb");
   const std::optional<std::uint64_t> rate = to_size(size);
-  if (rate && !ambiguous && *rate >= (in_bits ? 8 : 1)) return in_bits ? *rate / 8 : *rate;
+  if (rate && is_clear && *rate >= (in_bits ? 8 : 1)) return in_bits ? *rate / 8 : *rate;
   throw std::invalid_argument("'" + std::string(text) +
-                              "' is not a rate: write 2gbit, 500mbit, 100MB/s or the like");
+                              "' is not a rate: write 2Gb/s, 500Mbps, 100MB/s or the like");
 }
 
 /// "64 B", "1.5 MiB".

@@ -51,10 +51,10 @@ def size_for(trial: Trial) -> int:
     return int(trial.seconds * len(trial.bed.rates) * 120) * MIB
 
 
-def lay_chain(trial: Trial, receivers: int) -> None:
+def lay_cables(trial: Trial, receivers: int, shape: str = "chain") -> None:
     if receivers > 1:
         trial.bed.cables("down")
-        trial.bed.cables("chain", receivers + 1, trial.bed.rates[0])
+        trial.bed.cables(shape, receivers + 1, trial.bed.rates[0])
 
 
 def rate_and_time(size: int, start: float) -> dict[str, float]:
@@ -62,11 +62,12 @@ def rate_and_time(size: int, start: float) -> dict[str, float]:
     return {"Gb/s": size * 8 / seconds / 1e9, "s": seconds}
 
 
-def sync(trial: Trial, receivers: int = 1, files: int = 4, size: int = 0) -> dict[str, float]:
+def sync(trial: Trial, receivers: int = 1, files: int = 4, size: int = 0,
+         shape: str = "chain") -> dict[str, float]:
     """Timed from the start of the first process to the end of the last."""
     size = size or size_for(trial)
     tool, meter = trial.tool, trial.need("time")
-    lay_chain(trial, receivers)
+    lay_cables(trial, receivers, shape)
     with model(files, size) as folder:
         start = time.monotonic()
         ranks = [
@@ -86,10 +87,50 @@ def sync(trial: Trial, receivers: int = 1, files: int = 4, size: int = 0) -> dic
         return {**result, "MiB": max(int(p.read_text()) for p in folder.glob("kib*")) / 1024}
 
 
+def make_repository(folder: Path, revisions: int) -> int:
+    """Turns the model `0` into org/name in the Hugging Face cache `0`. Returns its blobs' bytes."""
+    hub = folder / "0"
+    repository, shared = hub / "models--org--name", hub / "blobs/00"
+    files = sorted(hub.iterdir())
+    for made in (shared, repository / "blobs", repository / "refs"):
+        made.mkdir(parents=True)
+    (hub / "blobs/.huggingface-shared-blobs").write_text("1\n")
+    (repository / "refs/main").write_text("0")
+    for file in files:
+        file.rename(shared / file.stem)
+        (repository / "blobs" / file.stem).symlink_to(f"../../blobs/00/{file.stem}")
+        for revision in range(revisions):
+            name = repository / f"snapshots/{revision}" / file.name
+            name.parent.mkdir(parents=True, exist_ok=True)
+            name.symlink_to(f"../../blobs/{file.stem}")
+    return sum(blob.stat().st_size for blob in shared.iterdir())
+
+
+def hugging_face(trial: Trial) -> dict[str, float]:
+    """What the source put on the cable, packet headers included, for each byte of the blobs."""
+    with model(4, size_for(trial)) as folder:
+        blobs = make_repository(folder, revisions=2)
+        ranks = [
+            trial.bed.start(rank, trial.tool, "sync", "org/name", "--no-key",
+                            env={"USBRDMA_RANK": str(rank), "USBRDMA_SIZE": "2",
+                                 "USBRDMA_COORDINATOR": f"10.88.0.1:{PORT}",
+                                 "HF_HUB_CACHE": str(folder / str(rank))})
+            for rank in range(2)
+        ]
+        for process in ranks:
+            process.wait(600)
+        trial.bed.check_counters(blobs)
+        if subprocess.run(["diff", "-rq", *folder.glob("[01]/models--*")], check=False).returncode:
+            raise Failed("the copy differs")
+        sent = int(trial.bed.cables("bytes", 0).split()[1])
+        stored = sum(path.lstat().st_size for path in (folder / "1").rglob("*") if path.is_file())
+        return {"moved/blobs": sent / blobs, "stored/blobs": stored / blobs}
+
+
 def rsync(trial: Trial, receivers: int = 1) -> dict[str, float]:
     """From its daemon, so with no ssh, and hop by hop. It does not wait for the disk."""
     program, size = trial.need("rsync"), size_for(trial)
-    lay_chain(trial, receivers)
+    lay_cables(trial, receivers)
     with model(4, size) as folder:
         config = folder / "rsyncd.conf"
         config.write_text(f"use chroot = no\nuid = {os.getuid()}\ngid = {os.getgid()}\n"
@@ -150,6 +191,13 @@ ROWS = [
         contenders={"three": partial(sync, receivers=3), "one": sync,
                     "rsync-three": partial(rsync, receivers=3)},
         targets=[Target("three", "s", "<=", 1.2, ["one"])]),
+    Row("models/ring", "A model to three receivers on a ring of 1 Gb/s cables", cables=["1gbit"],
+        rounds=3, seconds=5,
+        contenders={"three": partial(sync, receivers=3, shape="ring"), "one": sync},
+        targets=[Target("three", "s", "<=", 0.7, ["one"])]),
+    Row("models/hugging-face", "A Hugging Face repository with two revisions, on 1 Gb/s",
+        cables=["1gbit"], rounds=1, seconds=5, contenders={"sync": hugging_face},
+        targets=[Target("sync", "moved/blobs", "<=", 1.01)]),
     Row("models/memory", "Peak memory of a rank, on an open cable (needs 20 GiB of disk)",
         cables=["open"], rounds=1, contenders=SHAPES, on_request=True,
         targets=[Target(name, "MiB", "<=", 256) for name in SHAPES]),

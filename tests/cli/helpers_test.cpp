@@ -63,7 +63,15 @@ TEST_CASE("rates are read in bits or bytes, and refused where they could be eith
   CHECK(cli::parse_rate("500Mbit/s") == 62'500'000);
   CHECK(cli::parse_rate("100MB/s") == 100'000'000);
   CHECK(cli::parse_rate("1MiB") == 1 << 20);
-  for (const char* text : {"", "0", "-1MB", "2Gb/s", "fast", "1e9", "inf", "bit"}) {
+  CHECK(cli::parse_rate("100MBps") == 100'000'000);
+  for (const char* text : {"100Mbps", "100mbps", "0.1Gb/s", "100 Mbits/sec", "100000kb/s"}) {
+    CHECK(cli::parse_rate(text) == 12'500'000);
+  }
+  for (const double rate : {15'062'500.0, 992'500'000.0}) {
+    CHECK(cli::parse_rate(cli::format_rate(rate)) == static_cast<std::uint64_t>(rate));
+  }
+  for (const char* text :
+       {"", "0", "-1MB", "2gb/s", "ps", "bps", "7bps", "fast", "1e9", "inf", "bit"}) {
     CHECK_THROWS_AS(cli::parse_rate(text), std::invalid_argument);
   }
 }

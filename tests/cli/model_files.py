@@ -4,6 +4,7 @@ import filecmp
 import os
 import random
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,8 +18,36 @@ MIB = 1 << 20
 def write_noise(path: Path, size: int) -> Path:
     """Contents that depend on the name and the size."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(random.Random(f"{path.name}{size}").randbytes(size))
+    path.write_bytes(random.Random(os.fsencode(f"{path.name}{size}")).randbytes(size))
     return path
+
+
+def write_repository(hub: Path, shared: bool, revisions: int = 1) -> Path:
+    """org/m as huggingface_hub caches it: since 1.32 with `shared` blobs. Its weights have 3 MiB."""
+    repository = hub / "models--org--m"
+    write_noise(repository / "blobs/config", 10)
+    write_noise(hub / "blobs/ee/eeee" if shared else repository / "blobs/weights", 3 * MIB)
+    if shared:
+        (hub / "blobs/.huggingface-shared-blobs").write_text("1\n")
+        (repository / "blobs/weights").symlink_to("../../blobs/ee/eeee")
+    for number in range(revisions):
+        snapshot = repository / f"snapshots/rev{number}"
+        snapshot.mkdir(parents=True)
+        (snapshot / "config.json").symlink_to("../../blobs/config")
+        (snapshot / "model.safetensors").symlink_to("../../blobs/weights")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("rev0")
+    return repository
+
+
+def bytes_stored(folder: Path) -> int:
+    files = (path.lstat() for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
+    return sum({status.st_ino: status.st_size for status in files}.values())
+
+
+def refusing(error: int, *calls: str) -> list[str]:
+    """For the `prefix` of `ToolTest.start`."""
+    return [sys.executable, str(Path(__file__).with_name("refuse_calls.py")), str(error), ",".join(calls)]
 
 
 def whole_chunks_in(folder: Path, original: Path) -> int:

@@ -1,9 +1,20 @@
+import errno
 import json
+import signal
+import subprocess
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from model_files import MIB, ModelTest, whole_chunks_in, write_noise
+from model_files import (
+    MIB,
+    ModelTest,
+    bytes_stored,
+    refusing,
+    whole_chunks_in,
+    write_noise,
+    write_repository,
+)
 
 
 class StoreTest(ModelTest):
@@ -13,8 +24,8 @@ class StoreTest(ModelTest):
         self.cache = self.here / "cache"
         self.original = write_noise(self.store / "a model/w", 8 * MIB)
 
-    def serve(self, env: Mapping[str, str] | None = None) -> None:
-        self.server = self.start("serve", self.store, "--listen", "127.0.0.1:0", env=env)
+    def serve(self, *options: str, env: Mapping[str, str] | None = None) -> None:
+        self.server = self.start("serve", self.store, "--listen", "127.0.0.1:0", *options, env=env)
         self.address = self.server.expect(r" on (\S+)$")[1]
 
     def pull(self, name: str = "a model", size: str = "20MiB") -> list[object]:
@@ -32,6 +43,105 @@ class StoreTest(ModelTest):
         self.assertEqual((offline.returncode, offline.stdout), (0, printed))
         self.assertIn("the store is down", offline.stderr)
         self.fails(1, self.address, *self.pull("another"))
+
+    def test_the_cache_has_a_default_place_and_remembers_its_size(self) -> None:
+        write_noise(self.store / "next", 4 * MIB)
+        self.serve()
+        env = {"HOME": str(self.here), "XDG_CACHE_HOME": ""}
+        self.assertEqual(json.loads(self.succeeds("list", "--json", env=env))["models"], [])
+        self.fails(1, "--cache-size", "pull", self.address, "next", env=env)
+        first = Path(self.succeeds("pull", self.address, "a model", "--cache-size", "10MiB", env=env).strip())
+        self.assertTrue(first.is_relative_to(self.here / ".cache/usbrdma/models"))
+        self.succeeds("pull", self.address, "next", "--pin", env=env)
+        self.assertFalse(first.exists())
+        listed = json.loads(self.succeeds("list", "--json", env=env))
+        self.assertEqual(listed["size"], 10 * MIB)
+        self.assertEqual([(model["name"], model["bytes"], model["pinned"], model["whole"])
+                          for model in listed["models"]], [("next", 4 * MIB, True, True)])
+        Path(listed["models"][0]["path"]).write_text("cut")
+        self.assertRegex(self.succeeds("list", env=env), r"4 MiB  next .*pinned, not whole.*\n.* of 10 MiB in /")
+
+    def test_list_shows_names_that_pull_takes(self) -> None:
+        write_repository(self.store, shared=True, revisions=2)
+        for name in ("q/README", "q/m-00001-of-00002.gguf", "q/m-00002-of-00002.gguf", "q/small.gguf",
+                     "org/st/config.json", "org/st/vae/w.safetensors", ".hidden/x.gguf", "loose.safetensors"):
+            write_noise(self.store / name, 10)
+        (self.store / "q/dangling").symlink_to("nowhere")
+        self.serve()
+        listed = json.loads(self.succeeds("list", self.address, "--json"))["models"]
+        self.assertEqual({model["name"]: model["bytes"] for model in listed}, {
+            "a model": 8 * MIB, "loose.safetensors": 10, "org/m": 3 * MIB + 10, "org/st": 20,
+            "q/m-00001-of-00002.gguf": 20, "q/small.gguf": 10})
+        for model in listed:
+            self.assertEqual(json.loads(self.succeeds(*self.pull(model["name"]), "--json"))["bytes"], model["bytes"])
+        self.assertIn("8 MiB  a model\n", self.succeeds("list", self.address))
+
+    def test_both_hugging_face_layouts_are_served_and_cached_once(self) -> None:
+        for shared in (False, True):
+            self.store = write_repository(self.here / f"hub{shared}", shared, revisions=2)
+            self.serve()
+            for outcome in ("fetched", "hit"):
+                report = json.loads(self.succeeds(*self.pull(".", "4MiB"), "--json", "--verify"))
+                self.assertEqual(report["outcome"], outcome)
+                self.assert_same(Path(report["path"]), self.store)
+                self.assertEqual(bytes_stored(Path(report["path"])), 3 * MIB + 14)
+
+    def test_serve_follows_links_and_excludes_when_told_to_and_so_does_pull(self) -> None:
+        for name in ("w", "secret/key", "m-00001-of-00002.gguf", "w.bin"):
+            write_noise(self.here / "disk" / name, 10)
+        (self.store / "m").symlink_to(self.here / "disk")
+        self.serve()
+        self.fails(1, "--follow-links", *self.pull("m"))
+        self.serve("--follow-links", "--exclude", "/m/secret")
+        self.fails(1, "No such file", *self.pull("m/secret/key"))
+        done = self.start(*self.pull("m"), "--exclude", "*.bin").wait()
+        self.assertEqual(sorted(path.name for path in Path(done.stdout.strip()).iterdir()),
+                         ["m-00001-of-00002.gguf", "w"])
+        self.assertIn("m-00002-of-00002.gguf", done.stderr)
+        self.server.stop()
+        self.succeeds(*self.pull("m"), "--exclude", "*.bin")
+        self.fails(1, self.address, *self.pull("m"))
+
+    def test_pull_works_without_fallocate(self) -> None:
+        self.serve()
+        for error in (errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL):
+            self.cache = self.here / f"cache{error}"
+            printed = self.succeeds(*self.pull(), prefix=refusing(error, "fallocate"))
+            self.assert_same(Path(printed.strip()), self.original.parent)
+
+    def test_without_fallocate_a_resumed_pull_evicts_for_what_it_still_needs(self) -> None:
+        write_noise(self.store / "next", 6 * MIB)
+        self.mount(self.cache, "tmpfs", "size=10m")
+        self.serve()
+        sparse = refusing(errno.EOPNOTSUPP, "fallocate")
+        first = self.start(*self.pull(), "--limit", "1kB/s", prefix=sparse)
+        self.until(lambda: whole_chunks_in(self.cache, self.original))
+        first.stop()
+        self.succeeds(*self.pull("next"), prefix=sparse)
+        self.assert_same(Path(self.succeeds(*self.pull(), prefix=sparse).strip()), self.original.parent)
+
+    def test_a_read_only_cache_gives_hits_and_refuses_the_rest(self) -> None:
+        write_noise(self.store / "next", 10)
+        self.mount(self.cache, "tmpfs")
+        self.serve()
+        printed = self.succeeds(*self.pull())
+        subprocess.run(["mount", "-o", "remount,bind,ro", self.cache], check=True)
+        self.serve()
+        self.assertEqual(self.succeeds(*self.pull(size="30MiB")), printed)
+        self.fails(1, "Read-only file system", *self.pull("next"))
+
+    def test_a_silent_store_is_not_waited_for_but_one_with_a_silent_cable_is(self) -> None:
+        hosts = self.hosts("up", "open", "open")
+        self.address = "10.88.0.1:7480"
+        server = self.start("serve", self.store, "--listen", "0.0.0.0:7480", "--no-key", prefix=hosts.on(0))
+        server.expect("serving")
+        self.succeeds(*self.pull(), prefix=hosts.on(1))
+        hosts("mute", 1)
+        # A machine that stalls for the probe's time is rightly taken for one that is off.
+        self.assertTrue(any('"hit"' in self.succeeds(*self.pull(), "--json", prefix=hosts.on(1)) for _ in range(3)))
+        for silence in (lambda: server.process.send_signal(signal.SIGSTOP), lambda: hosts("mute", 0)):
+            silence()
+            self.fails(0, "does not answer within 750 ms", *self.pull(), prefix=hosts.on(1))
 
     def test_processes_that_pull_together_fetch_once(self) -> None:
         self.serve()
@@ -95,7 +205,7 @@ class StoreTest(ModelTest):
 
     def test_bad_requests_are_named_and_the_store_carries_on(self) -> None:
         key = self.key("key")
-        self.serve(key)
+        self.serve(env=key)
         self.fails(1, "key", *self.pull())
         self.fails(1, "key", *self.pull(), env=self.key("another key"))
         self.fails(1, "outside the served folder", *self.pull("../key"), env=key)

@@ -1,64 +1,21 @@
-import json
 import os
 import pty
 import re
 import signal
-import socket
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from model_files import MIB, ModelTest, whole_chunks_in, write_noise
-from tool import TOOL, Hosts, Running
+from model_files import MIB, whole_chunks_in, write_noise
+from sync_ranks import RanksTest
+from tool import TOOL
 
 
 def bytes_in_page_cache(path: Path) -> int:
     return int(subprocess.check_output(["fincore", "--bytes", "--noheadings", "-o", "RES", path]))
 
 
-class SyncTest(ModelTest):
-    def setUp(self) -> None:
-        super().setUp()
-        self.paths = [self.here / str(rank) for rank in range(3)]
-        self.source = self.paths[0]
-
-    def on_loopback(self, size: int) -> list[dict[str, str]]:
-        """Each rank's variables. The port stays bound, or the kernel could give it to a rank."""
-        reserved = self.enterContext(socket.socket())
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind(("127.0.0.1", 0))
-        coordinator = f"127.0.0.1:{reserved.getsockname()[1]}"
-        shared = {"USBRDMA_SIZE": str(size), "USBRDMA_COORDINATOR": coordinator}
-        return [{**shared, "USBRDMA_RANK": str(rank)} for rank in range(size)]
-
-    def start_ranks(
-        self, size: int, *options: object, hosts: Hosts | None = None,
-        env: Mapping[str, str] | None = None, prefix: Sequence[str] = (),
-    ) -> list[Running]:
-        """On `hosts`, each rank can reach only its neighbours."""
-        ranks = []
-        for rank, variables in enumerate(self.on_loopback(size)):
-            if hosts:
-                variables["USBRDMA_COORDINATOR"] = f"10.88.{max(rank - 1, 0)}.1:7481"
-            ranks.append(self.start(
-                "sync", self.paths[rank], "--json", "--no-key", *options,
-                env={**variables, **(env or {})}, prefix=hosts.on(rank) if hosts else prefix,
-            ))
-        return ranks
-
-    def reports(self, ranks: Sequence[Running]) -> list[Any]:
-        ends = [rank.wait() for rank in ranks]
-        self.assertEqual([end.returncode for end in ends], [0] * len(ends), ends)
-        return [json.loads(end.stdout) for end in ends]
-
-    def all_fail(self, ranks: Sequence[Running], pattern: str) -> None:
-        for rank in ranks:
-            end = rank.wait()
-            self.assertEqual(end.returncode, 1, end.stderr)
-            self.assertRegex(end.stderr, pattern)
-
+class SyncTest(RanksTest):
     def test_after_a_relay_is_killed_only_missing_chunks_move(self) -> None:
         hosts = self.hosts("chain", 3)
         original = write_noise(self.source / "w", 64 * MIB)
@@ -110,6 +67,20 @@ class SyncTest(ModelTest):
         sent = [report["bytes_sent"] for report in self.reports(self.start_ranks(3, hosts=hosts))]
         self.assertEqual(sum(sent), 256 * MIB)
         self.assertLess(hosts.bytes_sent(0)[0], 16 * MIB)
+
+    def test_on_a_ring_half_goes_each_way(self) -> None:
+        hosts = self.hosts("ring", 3)
+        write_noise(self.source / "w", 16 * MIB)
+        self.reports(self.start_ranks(3, hosts=hosts))
+        for sent in hosts.bytes_sent(0):
+            self.assertAlmostEqual(sent / MIB, 8, delta=3)
+        for path in self.paths[1:]:
+            self.assert_same(path, self.source)
+
+    def test_alone_it_is_a_mistake_unless_a_launcher_started_it(self) -> None:
+        write_noise(self.source, 10)
+        self.fails(2, "--to", "sync", self.source)
+        self.succeeds("run", "-n", 1, "--", TOOL, "sync", self.source)
 
     def test_no_partial_file_has_its_final_name_whenever_a_rank_is_killed(self) -> None:
         random = self.seeded()

@@ -84,6 +84,30 @@ class AgainstTheRelease(ModelTest):
         self.assertLessEqual(old.keys(), new.keys())
         self.assert_same(Path(new["path"]), self.original.parent)
 
+    def test_a_cache_and_a_store_of_the_release_are_listed(self) -> None:
+        address = self.serve(RELEASED)
+        self.output(self.pull(RELEASED, address, "cache"))
+        for where in ([address], ["--cache", str(self.here / "cache")]):
+            self.assertIn("8 MiB  model", self.succeeds("list", *where, env=self.keyed))
+        self.assertIn("too old", self.pull(TOOL, address, "other", "--exclude", "w*").wait().stderr)
+
+    def test_a_model_with_links_is_pulled_and_cached_for_either_release(self) -> None:
+        (self.original.parent / "link").symlink_to("weights")
+        for cache, (serving, pulling) in zip("ab", BOTH_WAYS, strict=True):
+            report = json.loads(self.output(self.pull(pulling, self.serve(serving), cache)))
+            self.assert_same(Path(report["path"]), self.original.parent)
+        address = self.serve(TOOL)
+        for cache, tools in zip("cd", BOTH_WAYS, strict=True):
+            outcomes = [json.loads(self.output(self.pull(tool, address, cache)))["outcome"] for tool in tools]
+            self.assertEqual(outcomes, ["fetched", "hit"])
+
+    def test_a_host_with_the_release_is_named(self) -> None:
+        ssh = self.here / "ssh"
+        ssh.write_text('#!/bin/sh\nfor command; do :; done\nexec sh -c "$command"\n')
+        ssh.chmod(0o700)
+        self.fails(1, "box-b has an older usbrdma", "sync", self.original, "--to", "box-b", "--ssh", ssh,
+                   "--remote-tool", RELEASED)
+
     def test_a_part_file_of_the_release_is_resumed(self) -> None:
         address = self.serve(RELEASED)
         first = self.pull(RELEASED, address, "cache", "--limit", "1MB/s")
