@@ -74,5 +74,6 @@ void add_topo_command(CLI::App& app);
 void add_sync_command(CLI::App& app);
 void add_serve_command(CLI::App& app);
 void add_pull_command(CLI::App& app);
+void add_list_command(CLI::App& app);
 
 }  // namespace cli

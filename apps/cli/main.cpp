@@ -49,9 +49,10 @@ int run_command(int argc, char** argv) {
   cli::add_sync_command(app);
   cli::add_serve_command(app);
   cli::add_pull_command(app);
+  cli::add_list_command(app);
 
   // These need no key, but must be able to reach a peer that has none.
-  for (const char* name : {"bench", "topo", "pull"})
+  for (const char* name : {"bench", "topo", "pull", "list"})
     cli::add_no_key_flag(*app.get_subcommand(name));
 
   // Set last, or every subcommand would inherit it.

@@ -14,6 +14,8 @@ foreach name : [
   'test_run',
   'test_doctor',
   'test_sync',
+  'test_sync_layouts',
+  'test_ssh',
   'test_store',
   'test_topo',
 ]
