@@ -109,8 +109,9 @@ struct copy_summary {
 };
 
 /// Prints the copies of `given.launch.to`, which only rank 0 has, and closes the group.
-ur::task<> report_copies(ur::group& world, ur::models::sync_report report,
+ur::task<> report_copies(ur::group& world, const ur::models::sync_report& own_report,
                          const sync_arguments& given) {
+  ur::models::sync_report report = own_report;
   std::vector<copy_summary> own(1);
   own[0].bytes_received = report.bytes_received;
   own[0].bytes_sent = report.bytes_sent;

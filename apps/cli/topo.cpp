@@ -8,6 +8,7 @@
 
 #include "commands.hpp"
 #include "options.hpp"
+#include "ssh/ranks.hpp"
 #include "topo/survey.hpp"
 
 namespace cli {
@@ -21,6 +22,7 @@ struct topo_options {
   bool json = false;
   bool dot = false;
   bool dry_run = false;
+  ssh::launch_options launch;
 };
 
 std::string state_name(const topo::wire& lane) { return std::string(to_string(lane.state)); }
@@ -172,11 +174,9 @@ usbrdma::task<bool> survey_group(usbrdma::context& ctx, usbrdma::group& world,
   co_return !faulty;
 }
 
-usbrdma::task<bool> survey_cluster(usbrdma::context& ctx, const topo_options& options,
-                                   const topo::plan& wanted) {
+usbrdma::task<bool> survey_cluster(usbrdma::context& ctx, usbrdma::join_options joining,
+                                   const topo_options& options, const topo::plan& wanted) {
   topo::rank_report own = topo::examine_own_machine();
-  usbrdma::join_options joining;
-  joining.channel = channel_options();
   joining.probe_time = {};
   // With no lanes this rank could not join, and the others would not learn why.
   if (own.choice.matches_nothing()) joining.channel.lanes = "tcp,verbs,shm";
@@ -195,11 +195,38 @@ usbrdma::task<bool> survey_cluster(usbrdma::context& ctx, const topo_options& op
   }
   if (size == 1) {
     throw std::runtime_error(
-        "this is the only rank, so no cable was tried: start topo on every "
-        "machine, under a launcher or with USBRDMA_RANK, USBRDMA_SIZE and "
-        "USBRDMA_COORDINATOR");
+        "this is the only rank, so no cable was tried: give --to HOST, or start topo on every "
+        "machine, under a launcher or with USBRDMA_RANK, USBRDMA_SIZE and USBRDMA_COORDINATOR");
   }
   co_return sound;
+}
+
+/// The one argument is `--seconds`. Rank 0 has the plan, and gives the verdict.
+usbrdma::task<> survey_on_host(usbrdma::context& ctx, usbrdma::join_options joining,
+                               std::vector<std::string> arguments) {
+  topo_options options;
+  options.seconds = std::stod(arguments.at(0));
+  const topo::plan none;
+  co_await survey_cluster(ctx, joining, options, none);
+}
+
+bool survey_over_ssh(topo_options& options, const topo::plan& wanted) {
+  for (ssh::destination& each : options.launch.to) {
+    each.arguments = {format("%.17g", options.seconds)};
+  }
+  bool sound = false;
+  const auto survey = [&](usbrdma::context& ctx, usbrdma::join_options joining) -> usbrdma::task<> {
+    sound = co_await survey_cluster(ctx, joining, options, wanted);
+  };
+  ssh::run(options.launch, survey);
+  return sound;
+}
+
+bool survey_under_launcher(const topo_options& options, const topo::plan& wanted) {
+  usbrdma::join_options joining;
+  joining.channel = channel_options();
+  usbrdma::context ctx;
+  return ctx.run(survey_cluster(ctx, joining, options, wanted));
 }
 
 void run_topo(topo_options options) {
@@ -217,8 +244,9 @@ void run_topo(topo_options options) {
     wanted.links = options.expect;
     wanted.allows_lan = false;
   }
-  usbrdma::context ctx;
-  if (!ctx.run(survey_cluster(ctx, options, wanted))) throw CLI::RuntimeError(1);
+  const bool sound = options.launch.to.empty() ? survey_under_launcher(options, wanted)
+                                               : survey_over_ssh(options, wanted);
+  if (!sound) throw CLI::RuntimeError(1);
 }
 
 }  // namespace
@@ -227,8 +255,9 @@ void add_topo_command(CLI::App& app) {
   auto options = std::make_shared<topo_options>();
   CLI::App* command = app.add_subcommand("topo", "Show how the ranks of a cluster are cabled");
   command->footer(
-      "Start it on every machine, as you would start a job. Rank 0 prints.\n"
+      "Give --to, or start it on every machine as you would start a job. Rank 0 prints.\n"
       "Every rank exits with 1 if there is a fault, such as a slow, crossed or missing cable.");
+  ssh::add_options(*command, options->launch, ssh::paths::refused, survey_on_host);
   CLI::Option* file = command
                           ->add_option("--hostfile,--devices", options->file,
                                        "An MLX hostfile or device matrix to compare with")

@@ -140,6 +140,17 @@ class SshTest(ModelTest):
         self.assertRegex(seen, rb"\r\[#+-*\] +\d+% of 4 MiB")
         self.assertNotRegex(seen, rb"box-\d: [^\r\n]*%")
 
+    def test_topo_judges_the_hosts_that_it_starts(self) -> None:
+        self.cluster(RING, "ring", 3, "100mbit")
+        self.bed("delete", 1)
+        done = self.to("box-1,box-2", "topo", "--json", "--seconds", 0.01, "--expect", "ring").wait()
+        self.assertEqual(done.returncode, 1, done.stderr)
+        report = json.loads(done.stdout)
+        self.assertEqual([(lane["from"], lane["to"]) for lane in report["lanes"]], [(0, 1), (0, 2)])
+        self.assertIn(("missing", 1, 2), [(each["kind"], each["from"], each["to"]) for each in report["faults"]])
+        self.assertIn("no faults", self.output(self.to("box-1", "topo", "--seconds", 0.01)))
+        self.fails(2, "'box-1:path' is not", "topo", "--to", "box-1:path")
+
     def test_a_malformed_host_is_a_mistake_on_the_command_line(self) -> None:
         for hosts in ("", "a,", "a,a", "a:", ":p", "-oProxyCommand=x", "a b", "a;b", "$(a)", "me@", "[::1"):
             self.fails(2, "--to", "sync", self.here, f"--to={hosts}", "--ssh", "false")

@@ -65,8 +65,7 @@ void add_destinations(launch_options& options, const std::string& list, paths sy
 
 }  // namespace
 
-CLI::Option* add_options(CLI::App& command, launch_options& options, paths syntax,
-                         other_rank remote) {
+void add_options(CLI::App& command, launch_options& options, paths syntax, other_rank remote) {
   options.command = command.get_name();
   const auto add = [&options, syntax](const std::vector<std::string>& lists) {
     for (const std::string& list : lists) add_destinations(options, list, syntax);
@@ -88,7 +87,6 @@ CLI::Option* add_options(CLI::App& command, launch_options& options, paths synta
     throw CLI::RuntimeError(0);
   };
   command.add_flag_callback(rank_flag, run_remote)->group("");
-  return to;
 }
 
 }  // namespace cli::ssh

@@ -38,8 +38,7 @@ enum class paths : bool { refused, allowed };
 
 /// Adds `--to` and its companions, and the hidden flag with which `command` runs `remote` instead.
 /// `remote` must leave standard output alone. Its standard error is shown at rank 0.
-CLI::Option* add_options(CLI::App& command, launch_options& options, paths syntax,
-                         other_rank remote);
+void add_options(CLI::App& command, launch_options& options, paths syntax, other_rank remote);
 
 /// Starts the other ranks, and runs `local`. However that ends, they end too. Call it while the
 /// process has one thread.
