@@ -33,8 +33,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
     """As much of the Hub as a download needs. It offers the files of `server.folder`."""
 
     def do_HEAD(self):
-        self.contents = (self.server.folder / Path(self.path).name).read_bytes()
-        self.send_response(200)
+        file = self.server.folder / Path(self.path).name
+        self.contents = file.read_bytes() if file.is_file() else b""
+        self.send_response(200 if file.is_file() else 404)
         self.send_header("X-Repo-Commit", "c" * 40)
         self.send_header("ETag", hashlib.sha256(self.contents).hexdigest())
         self.send_header("Content-Length", str(len(self.contents)))
