@@ -31,19 +31,20 @@ inline bool worth_measuring(const rate_table& rates, std::uint64_t bytes_missing
   return unmeasured / 2 >= rates.size() && bytes_missing >= 128 << 20;
 }
 
-/// A collective that measures every link in `rates`. Both ends of a link get one figure.
-inline task<> measure_links(context& ctx, group& ranks, rate_table& rates) {
-  link_probe probe(ctx);
+/// A collective that measures the links in `rates` whose figure is at most `limit`, and keeps the
+/// better one. Both ends of a link get the same.
+inline task<> measure_up_to(double limit, int samples, link_probe& probe, group& ranks,
+                            rate_table& rates) {
   std::vector<double> own = rates[ranks.rank()];
   for (int other = 0; other < ranks.size(); ++other) {
-    if (own[other] < 0) continue;
+    if (own[other] < 0 || own[other] > limit) continue;
     link_probe::measurement found;
     if (ranks.rank() < other) {
-      found = co_await probe.lead(ranks.peer(other), std::chrono::milliseconds(10), 2);
+      found = co_await probe.lead(ranks.peer(other), std::chrono::milliseconds(10), samples);
     } else {
       found = co_await probe.follow(ranks.peer(other));
     }
-    own[other] = static_cast<double>(found.bytes_per_second);
+    own[other] = std::max(own[other], static_cast<double>(found.bytes_per_second));
   }
   std::vector<double> all(own.size() * own.size());
   co_await ranks.all_gather(own, all);
@@ -51,6 +52,15 @@ inline task<> measure_links(context& ctx, group& ranks, rate_table& rates) {
     double& rate = rates[i / own.size()][i % own.size()];
     if (rate >= 0) rate = std::max(0.0, all[i]);
   }
+}
+
+/// A collective that measures the links in `rates` that have no figure.
+inline task<> measure_links(context& ctx, group& ranks, rate_table& rates) {
+  link_probe probe(ctx);
+  co_await measure_up_to(0, 2, probe, ranks, rates);
+  if (relay_trees(rates).size() > 1) co_return;
+  // A busy processor can make a link seem slow, and a ring would then lose half its speed.
+  co_await measure_up_to(std::ranges::min(widest_paths(rates)[0]) / 2, 6, probe, ranks, rates);
 }
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail::weights
