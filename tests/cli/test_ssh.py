@@ -135,7 +135,9 @@ class SshTest(ModelTest):
             self.assertTrue(select.select([screen], [], [], PATIENCE)[0], seen)
             seen += os.read(screen, 4096)
             if seen.count(b"(yes/no") > answers:
-                answers += os.write(screen, b"yes\n") // 4
+                answers += 1
+                self.assertEqual(sum(line.startswith("ssh ") for line in self.processes(0)), answers)
+                os.write(screen, b"yes\n")
         self.assertEqual((process.wait(PATIENCE), answers), (0, 2))
         self.assertRegex(seen, rb"\r\[#+-*\] +\d+% of 4 MiB")
         self.assertNotRegex(seen, rb"box-\d: [^\r\n]*%")

@@ -59,7 +59,8 @@ class started_rank {
   }
 
   usbrdma::task<message> all_gather(std::string own) {
-    const message fields(1, std::move(own));
+    message fields;
+    fields.push_back(std::move(own));
     co_await output_.send(fields);
     co_return co_await receive();
   }

@@ -61,7 +61,7 @@ struct manifest {
   /// Sorted by name, so a folder comes before what is in it.
   std::vector<entry> entries;
   /// `ORG/NAME`, if the folder is a repository that was found by that id in a Hugging Face cache.
-  std::string hub_id{};  // NOLINT(readability-redundant-member-init): lists may leave it out.
+  std::string hub_id{};
 
   bool is_folder() const noexcept { return named_file.empty(); }
 
