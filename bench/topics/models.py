@@ -191,9 +191,11 @@ ROWS = [
         contenders={"three": partial(sync, receivers=3), "one": sync,
                     "rsync-three": partial(rsync, receivers=3)},
         targets=[Target("three", "s", "<=", 1.2, ["one"])]),
+    # The hosts share one disk, which must write at 4.3 Gb/s for the target to hold. `limit` shows it.
     Row("models/ring", "A model to three receivers on a ring of 1 Gb/s cables", cables=["1gbit"],
         rounds=3, seconds=5,
-        contenders={"three": partial(sync, receivers=3, shape="ring"), "one": sync},
+        contenders={"three": partial(sync, receivers=3, shape="ring"), "one": sync,
+                    "limit": limit},
         targets=[Target("three", "s", "<=", 0.7, ["one"])]),
     Row("models/hugging-face", "A Hugging Face repository with two revisions, on 1 Gb/s",
         cables=["1gbit"], rounds=1, seconds=5, contenders={"sync": hugging_face},

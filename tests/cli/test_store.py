@@ -139,9 +139,10 @@ class StoreTest(ModelTest):
         hosts("mute", 1)
         # A machine that stalls for the probe's time is rightly taken for one that is off.
         self.assertTrue(any('"hit"' in self.succeeds(*self.pull(), "--json", prefix=hosts.on(1)) for _ in range(3)))
-        for silence in (lambda: server.process.send_signal(signal.SIGSTOP), lambda: hosts("mute", 0)):
-            silence()
-            self.fails(0, "does not answer within 750 ms", *self.pull(), prefix=hosts.on(1))
+        server.process.send_signal(signal.SIGSTOP)
+        self.fails(0, "does not answer within 750 ms", *self.pull(), prefix=hosts.on(1))
+        hosts("mute", 0)
+        self.fails(0, "does not answer within 750 ms", *self.pull(), prefix=hosts.on(1))
 
     def test_processes_that_pull_together_fetch_once(self) -> None:
         self.serve()
