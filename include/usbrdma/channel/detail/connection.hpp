@@ -12,6 +12,7 @@
 #include <usbrdma/channel/detail/lane_table.hpp>
 #include <usbrdma/channel/detail/setup/handshake.hpp>
 #include <usbrdma/channel/detail/stall_detector.hpp>
+#include <usbrdma/channel/detail/status/publisher.hpp>
 #include <usbrdma/io/detail/loop/posted_call.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI::detail {
@@ -54,6 +55,7 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
         peer_id_(peer.id),
         peer_name_(concat(printable(peer.id), " (", address, ")")),
         stop_(loop.make_background_stop()),
+        status_(loop, settings_.id, peer.id, address, heartbeat_period(peer)),
         driver_(loop, *this,
                 {settings_.peer_timeout, heartbeat_period(peer), random_value<std::uint64_t>(),
                  features}),
@@ -97,7 +99,11 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
   bool needs_relay() const noexcept { return watcher_ && !lanes_.any_carries(); }
 
   /// The handshake is over: from now on the peer timeout applies, and lane events are reported.
-  void establish() noexcept { driver_.establish(); }
+  void establish() noexcept {
+    driver_.establish();
+    if (!has_ended()) status_.start();
+    publish_status();
+  }
 
   void reset() noexcept { protocol().reset(); }
 
@@ -144,6 +150,12 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
     if (watcher_) watcher_->on_tick();
   }
 
+  void after_tick() noexcept override {
+    if (status_.is_due()) publish_status();
+  }
+
+  void publish_status() noexcept { status_.publish(protocol(), lanes_, needs_relay()); }
+
   void on_session_up(const lane_session& which) noexcept override {
     if (watcher_) watcher_->on_change();
     lane_record* record = lanes_.find(which.id());
@@ -151,9 +163,23 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
     record->proven = true;
     obstacle_.clear();
     stalls_.on_session_up(loop().now());
+    log_up(*record);
     if (std::exchange(record->has_been_up, true)) ++record->info.recoveries;
-    log(log_level::info, "lane ", record->info.name, " to ", peer_name_, " is up");
-    update_states();
+    update_states("");
+  }
+
+  /// Whoever has read that a lane is down also reads that it is back. A cable that comes back under
+  /// another name makes a new lane.
+  void log_up(lane_record& record) {
+    const time_point since = std::exchange(record.warned_down, never);
+    if (since != never) {
+      const duration outage = std::chrono::ceil<std::chrono::milliseconds>(loop().now() - since);
+      return log(log_level::warn, "lane ", record.info.name, " to ", peer_name_,
+                 " is up again after ", outage);
+    }
+    const bool may_be_back = !record.has_been_up && record.may_carry && lanes_.any_warned_down();
+    log(may_be_back ? log_level::warn : log_level::info, "lane ", record.info.name, " to ",
+        peer_name_, " is up");
   }
 
   void on_session_down(const lane_session& which, const lane_failure& why) noexcept override {
@@ -171,25 +197,29 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
                                     why.cause != lane_failure::kind::peer_reset;
       log(deserves_warning ? log_level::warn : log_level::debug, "lane ", record->info.name, " to ",
           peer_name_, " is down: ", why.text);
+      if (deserves_warning) record->warned_down = loop().now();
     }
-    update_states();
+    update_states(why.text);
     heartbeats_.check_for_exit();
   }
 
-  void update_states() noexcept {
+  /// `fault` is why a lane has gone down, if one has.
+  void update_states(std::string_view fault) noexcept {
     for (lane_record& record : lanes_.all()) {
       const lane_state state = lanes_.state_for(record);
       if (std::exchange(record.info.state, state) == state) continue;
       protocol().carry(record.session_id, record.may_carry && state == lane_state::up);
-      if (record.may_carry) report(record);
+      if (record.may_carry) report(record, state == lane_state::down ? fault : "");
     }
+    if (!has_ended()) publish_status();
     changed_.notify_all();
   }
 
   /// The user's callback runs from the ready queue, where it may do anything.
-  void report(const lane_record& record) {
-    const bool is_open = driver_.is_established() && protocol().status() == engine::state::open;
-    if (!is_open || !settings_.on_lane_event) return;
+  void report(const lane_record& record, std::string_view fault) {
+    if (!driver_.is_established() || protocol().status() != engine::state::open) return;
+    status_.add_event(record.info.name, record.info.state, fault);
+    if (!settings_.on_lane_event) return;
     auto call = [self = shared_from_this(),
                  event = lane_table::describe(record, protocol().sessions())] {
       if (!self->has_ended()) self->settings_.on_lane_event(event);
@@ -204,6 +234,9 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
 
   void on_end() noexcept override {
     log(log_level::debug, "the channel to ", peer_name_, " has ended: ", protocol().cause());
+    if (protocol().failure() != errc::closed)
+      status_.add_event("", lane_state::down, protocol().cause());
+    status_.stop();
     stop_->cancel();
     heartbeats_.end();
     kept_.reset();
@@ -216,6 +249,7 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
   std::string peer_id_;
   std::string peer_name_;
   std::shared_ptr<cancel_source> stop_;
+  status_publisher status_;
   signal changed_;
   lane_table lanes_;
   std::shared_ptr<void> kept_;

@@ -13,6 +13,7 @@ class ticked_engine_host : public engine_host {
  public:
   /// Called before each tick, and so at least once in a heartbeat period. It may call the engine.
   virtual void on_tick() noexcept = 0;
+  virtual void after_tick() noexcept = 0;
 
  protected:
   ~ticked_engine_host() = default;
@@ -58,6 +59,7 @@ class engine_driver final : flusher, timer {
     last_tick_.store(loop_->now(), std::memory_order_relaxed);
     host_->on_tick();
     engine_.tick();
+    host_->after_tick();
   }
 
   loop_ref loop_;

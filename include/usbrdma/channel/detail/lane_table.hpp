@@ -26,14 +26,31 @@ inline bool shares_wire(const endpoint& end, std::string_view interface) {
   return !interface.empty() && std::ranges::count(split(end.wire, ' '), interface) != 0;
 }
 
+/// How fast a count of bytes grew between its last two samples.
+struct sampled_rate {
+  void sample(std::uint64_t bytes, double elapsed_seconds) noexcept {
+    const auto added = static_cast<double>(bytes - std::exchange(total, bytes));
+    rate = static_cast<std::uint64_t>(added / elapsed_seconds);
+  }
+
+  std::uint64_t total = 0;
+  std::uint64_t rate = 0;
+};
+
 /// One lane, across all its sessions.
 struct lane_record {
+  /// Whether users are shown it.
+  bool is_listed() const noexcept { return has_been_up && may_carry; }
+
   pairing ends;
   lane_info info;                // Its counts cover the sessions that have ended.
   std::uint32_t session_id = 0;  // Its current session, or 0.
   bool proven = false;           // Whether that session has come up.
   bool has_been_up = false;
-  bool may_carry = true;  // False for TCP that either side allows only for control.
+  bool may_carry = true;           // False for TCP that either side allows only for control.
+  time_point warned_down = never;  // When a warning said that it is down, unless it is back.
+  sampled_rate sending;
+  sampled_rate receiving;
 };
 
 /// What a channel knows of its lanes beyond the engine: names, history, and which are spares.
@@ -90,6 +107,11 @@ class lane_table {
                        [](const lane_record& each) { return each.proven && each.may_carry; });
   }
 
+  bool any_warned_down() const noexcept {
+    return std::any_of(records_.begin(), records_.end(),
+                       [](const lane_record& each) { return each.warned_down != never; });
+  }
+
   static void add_session_stats(lane_info& info, const lane_session& session) noexcept {
     const lane_metrics& metrics = session.metrics();
     const rate_estimator& busier = metrics.inbound.delivered() > metrics.outbound.delivered()
@@ -101,17 +123,34 @@ class lane_table {
     info.bytes_received += metrics.bytes_received;
   }
 
-  static lane_info describe(const lane_record& record, const session_set& sessions) {
-    lane_info info = record.info;
+  /// A lane's `lane_info` without the names, which would allocate.
+  static lane_info measure(const lane_record& record, const session_set& sessions) noexcept {
+    const lane_info& past = record.info;
+    lane_info info{.name = {},
+                   .peer_name = {},
+                   .kind = past.kind,
+                   .state = past.state,
+                   .rate = past.rate,
+                   .round_trip = past.round_trip,
+                   .bytes_sent = past.bytes_sent,
+                   .bytes_received = past.bytes_received,
+                   .recoveries = past.recoveries};
     if (const lane_session* session = record.proven ? sessions.find(record.session_id) : nullptr)
       add_session_stats(info, *session);
+    return info;
+  }
+
+  static lane_info describe(const lane_record& record, const session_set& sessions) {
+    lane_info info = measure(record, sessions);
+    info.name = record.info.name;
+    info.peer_name = record.info.peer_name;
     return info;
   }
 
   std::vector<lane_info> describe(const session_set& sessions) const {
     std::vector<lane_info> lanes;
     for (const lane_record& record : records_) {
-      if (record.has_been_up && record.may_carry) lanes.push_back(describe(record, sessions));
+      if (record.is_listed()) lanes.push_back(describe(record, sessions));
     }
     insertion_sort(lanes, [](const lane_info& a, const lane_info& b) { return a.name < b.name; });
     return lanes;

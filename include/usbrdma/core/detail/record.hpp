@@ -59,6 +59,11 @@ class record_writer {
     return put(std::int32_t{failure.code().value()}).put(text_for_peer(failure));
   }
 
+  /// Adds the fields that another writer has encoded.
+  void append(std::string_view fields) { data_ += fields; }
+
+  void reserve(std::size_t size) { data_.reserve(size); }
+  void clear() noexcept { data_.clear(); }
   const std::string& data() const noexcept { return data_; }
 
  private:

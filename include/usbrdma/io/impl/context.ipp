@@ -9,6 +9,7 @@
 #include <usbrdma/io/detail/loop/readiness.hpp>
 #include <usbrdma/io/detail/loop/shared_driver.hpp>
 #include <usbrdma/io/detail/loop/uring_backend.hpp>
+#include <usbrdma/io/detail/status_file.hpp>
 
 namespace usbrdma::inline USBRDMA_ABI {
 namespace detail {
@@ -60,6 +61,7 @@ context::context(const context_options& options)
       shared_(options.shared),
       state_(detail::open_backend(options, backend_), detail::spin_policy_for(options)) {
   if (options.node) place_.emplace(*options.node);
+  state_.service<detail::status_file>();
   if (options.shared) {
     const auto driver = std::make_shared<detail::shared_driver>(state_);
     driver->start_standby(place_);
