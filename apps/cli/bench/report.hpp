@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "../lane_json.hpp"
 #include "../units.hpp"
 #include "client.hpp"
 
@@ -104,11 +105,8 @@ inline std::string as_json(const outcome& run) {
   using json = nlohmann::ordered_json;
   json lanes = json::array();
   for (const ur::lane_info& lane : run.lanes) {
-    lanes.push_back({{"name", lane.name},
-                     {"state", name_of(lane.state)},
-                     {"bytes_sent", lane.bytes_sent},
-                     {"bytes_received", lane.bytes_received},
-                     {"recoveries", lane.recoveries}});
+    lanes.push_back(
+        lane_json(lane, run.per_second(lane.bytes_sent), run.per_second(lane.bytes_received)));
   }
   const json report{{"version", 1},
                     {"op", name_of(run.work.op)},
