@@ -71,6 +71,7 @@ void add_tunnel_command(CLI::App& app);
 void add_run_command(CLI::App& app);
 void add_doctor_command(CLI::App& app);
 void add_topo_command(CLI::App& app);
+void add_status_command(CLI::App& app);
 void add_sync_command(CLI::App& app);
 void add_serve_command(CLI::App& app);
 void add_pull_command(CLI::App& app);

@@ -17,6 +17,7 @@ constexpr const char* environment_help = R"(Environment:
   USBRDMA_KEY_FILE         A key from `usbrdma keygen`, which both sides must hold
   USBRDMA_PEER_TIMEOUT_MS  Silence after which a peer is lost (default 10000)
   USBRDMA_PORTS            FIRST-LAST: the only ports to pick, as for a firewall
+  USBRDMA_STATUS           off hides a process from `usbrdma status`
   USBRDMA_LOG              error, warn (default), info or debug)";
 
 void complain(const char* message) {
@@ -45,6 +46,7 @@ int run_command(int argc, char** argv) {
   cli::add_run_command(app);
   cli::add_doctor_command(app);
   cli::add_topo_command(app);
+  cli::add_status_command(app);
   cli::add_sync_command(app);
   cli::add_serve_command(app);
   cli::add_pull_command(app);

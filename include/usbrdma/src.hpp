@@ -7,6 +7,7 @@
 #error "usbrdma/src.hpp needs USBRDMA_SEPARATE_COMPILATION, defined for every file of the program"
 #endif
 
+#include <usbrdma/channel/status.hpp>
 #include <usbrdma/usbrdma.hpp>
 
 #include <usbrdma/channel/impl/channel.ipp>
@@ -14,6 +15,7 @@
 #include <usbrdma/channel/impl/grant.ipp>
 #include <usbrdma/channel/impl/listener.ipp>
 #include <usbrdma/channel/impl/operations.ipp>
+#include <usbrdma/channel/impl/status.ipp>
 #include <usbrdma/group/impl/group.ipp>
 #include <usbrdma/group/impl/heap.ipp>
 #include <usbrdma/group/impl/join.ipp>

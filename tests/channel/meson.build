@@ -21,6 +21,8 @@ channel_tests = executable(
   'route_test.cpp',
   'shared_test.cpp',
   'slow_resolver_test.cpp',
+  'status_file_test.cpp',
+  'status_test.cpp',
   'subnet_test.cpp',
   '../lanes/tcp/batch_test.cpp',
   '../lanes/tcp/conformance_test.cpp',

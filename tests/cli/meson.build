@@ -10,6 +10,7 @@ foreach name : [
   'test_main',
   'test_bench',
   'test_keygen',
+  'test_status',
   'test_tunnel',
   'test_run',
   'test_doctor',
