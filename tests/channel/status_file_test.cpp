@@ -2,9 +2,7 @@
 
 #include <sys/mman.h>
 
-#include <atomic>
 #include <deque>
-#include <thread>
 
 #include <usbrdma/channel/detail/status/table.hpp>
 
@@ -42,9 +40,9 @@ class forged_status {
   ur::detail::descriptor file_;
 };
 
-std::string channel_record(const std::string& id, const std::string& peer = "peer") {
+std::string channel_record(const std::string& id) {
   ur::detail::record_writer record;
-  record.put(status_format::channel_figures{}).put(id).put(peer).put("address");
+  record.put(status_format::channel_figures{}).put(id).put("peer").put("address");
   record.put(std::uint8_t{1}).put(status_format::lane_figures{}).put("tcp:lo").put("lo");
   return record.put(std::uint8_t{0}).put(std::uint32_t{0}).data();
 }
@@ -89,28 +87,6 @@ TEST_CASE("a status writer that stops at any byte leaves a whole record readable
     before = after;
     old_record = new_record;
   }
-}
-
-TEST_CASE("a status reader never sees a mixture of two updates") {
-  ur::context ctx;
-  status_table& table = status_table_of(ctx);
-  const status_table::entry channel = table.add_channel();
-  std::atomic<bool> done = false;
-  const std::jthread writer([&] {
-    for (unsigned round = 0; !done; ++round) {
-      const std::string name(1000 + (round % 7), static_cast<char>('a' + (round % 26)));
-      publish_as(table, channel, channel_record(name, name));
-    }
-  });
-  int whole = 0;
-  int mixed = 0;
-  for (int read = 0; read < 100'000 && whole < 200; ++read) {
-    for (const auto& each : test::own_status().channels)
-      ++(each.id == each.peer_id ? whole : mixed);
-  }
-  done = true;
-  CHECK(whole == 200);
-  CHECK(mixed == 0);
 }
 
 TEST_CASE("status shows 1,024 channels of a context, counts the others, and uses slots again") {

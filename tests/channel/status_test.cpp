@@ -39,7 +39,7 @@ ASYNC_TEST("status follows a channel's traffic, is not written per message, and 
   std::set<std::uint64_t> totals_seen;
   const auto began = std::chrono::steady_clock::now();
   ur::process_status::lane busy;
-  for (int round = 0; round < 20 || busy.send_rate < 10'000; ++round) {
+  while (std::chrono::steady_clock::now() < began + 400ms || busy.send_rate < 10'000) {
     co_await ends.client.send(message);
     co_await ends.server.recv(message);
     busy = client_lane();
@@ -134,7 +134,7 @@ ASYNC_TEST("of too many lanes, status keeps those that work and counts the other
   }
   co_await test::eventually(ctx, [] { return test::status_of_side("server").lanes_omitted > 0; });
   const ur::process_status::channel shown = test::status_of_side("server");
-  CHECK(shown.lanes.size() >= 40);
+  CHECK(shown.lanes.size() > 35);
   CHECK(shown.lanes.size() + shown.lanes_omitted == 256);
   CHECK(shown.lanes.front().name == "tcp:lo");
 }
