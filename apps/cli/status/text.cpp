@@ -37,7 +37,7 @@ std::string channel_text(const process::channel& channel) {
   text += remark_on("this side's loop has been away", channel.loop_away);
   text += remark_on("the peer's loop has been away", channel.peer_loop_away);
   text += remark_on("the peer has been silent", channel.peer_silent);
-  if (channel.is_relayed) text += "    no lane of its own works, so it relies on relays\n";
+  if (channel.is_relayed) text += "    relayed through other ranks\n";
   if (!channel.lanes.empty()) text += lane_rows(channel.lanes);
   if (channel.lanes_omitted > 0)
     text += "    and " + std::to_string(channel.lanes_omitted) + " more lanes\n";
