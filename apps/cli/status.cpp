@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <fstream>
 #include <limits>
+#include <map>
 #include <memory>
 #include <stdexcept>
 #include <thread>
@@ -21,6 +23,34 @@ struct arguments {
   bool prometheus = false;
 };
 
+/// Tells which processes still live, whether or not they have a context at the moment.
+class process_watch {
+ public:
+  explicit process_watch(const std::vector<int>& pids) {
+    for (const int pid : pids) stat_files_.try_emplace(pid, format("/proc/%d/stat", pid));
+  }
+
+  std::vector<int> living() {
+    std::vector<int> pids;
+    for (auto& [pid, file] : stat_files_) {
+      if (lives(file)) pids.push_back(pid);
+    }
+    return pids;
+  }
+
+ private:
+  /// The file reads "PID (COMMAND) STATE ...", and fails once its process has been reaped, even if
+  /// the number has passed to another.
+  static bool lives(std::ifstream& file) {
+    std::string text;
+    if (!std::getline(file.seekg(0), text, '\0')) return false;
+    const char state = text.at(text.rfind(')') + 2);
+    return state != 'Z' && state != 'X';
+  }
+
+  std::map<int, std::ifstream> stat_files_;
+};
+
 void require_all(const std::vector<int>& pids, const std::vector<process>& found) {
   for (const int pid : pids) {
     if (std::ranges::count(found, pid, &process::pid) != 0) continue;
@@ -33,7 +63,9 @@ void require_all(const std::vector<int>& pids, const std::vector<process>& found
 
 std::string report(const arguments& given, const std::vector<process>& found) {
   if (given.prometheus) return as_prometheus(found);
-  return given.json ? as_json(found, /*on_one_line=*/given.watch) : as_text(found);
+  if (given.json) return as_json(found, /*on_one_line=*/given.watch);
+  if (found.empty() && !given.pids.empty()) return "No watched process has a context now.\n";
+  return as_text(found);
 }
 
 /// False if standard output has failed, which `main` reports.
@@ -42,6 +74,7 @@ bool print(const std::string& text) {
 }
 
 void run(const arguments& given) {
+  process_watch watched(given.watch ? given.pids : std::vector<int>());
   std::vector<process> found = usbrdma::running_processes(given.pids);
   require_all(given.pids, found);
   const bool repeats_text = given.watch && !given.json;
@@ -50,8 +83,9 @@ void run(const arguments& given) {
   const char* after = repeats_text && !redraws ? "\n" : "";
   while (print(before + report(given, found) + after) && given.watch) {
     std::this_thread::sleep_for(std::chrono::duration<double>(given.interval));
-    found = usbrdma::running_processes(given.pids);
-    if (found.empty() && !given.pids.empty()) return;
+    const std::vector<int> living = watched.living();
+    if (living.empty() && !given.pids.empty()) return;
+    found = usbrdma::running_processes(living);
   }
 }
 

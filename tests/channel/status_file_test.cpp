@@ -4,6 +4,7 @@
 
 #include <deque>
 
+#include <usbrdma/channel/detail/status/process_folder.hpp>
 #include <usbrdma/channel/detail/status/table.hpp>
 
 #include "channel/status.hpp"
@@ -17,7 +18,9 @@ namespace status_format = ur::detail::status_format;
 /// A memfd that is named as a status file of this process.
 class forged_status {
  public:
-  explicit forged_status(const std::string& version = "1") {
+  forged_status() : forged_status("1") {}
+
+  explicit forged_status(const std::string& version) {
     const std::string name = ur::detail::concat("usbrdma-status:", version, ":", ::getpid());
     file_ = ur::detail::descriptor(::memfd_create(name.c_str(), MFD_CLOEXEC));
     REQUIRE(file_);
@@ -33,6 +36,8 @@ class forged_status {
     slot.write(1, record);
     put_bytes(index, &slot);
   }
+
+  ur::detail::descriptor duplicate() const { return ur::detail::descriptor(::dup(file_.get())); }
 
   void resize(off_t size) const { REQUIRE(::ftruncate(file_.get(), size) == 0); }
 
@@ -137,6 +142,31 @@ TEST_CASE("a status file of another version, or too large a one, is named and hi
   huge.resize(off_t{1} << 50);
   CHECK(test::own_status().problem.find("too large") != std::string::npos);
   CHECK(test::own_status().channels.size() == 1);
+}
+
+TEST_CASE("status reads a file with two descriptors once, and only so much of one process") {
+  const forged_status sound;
+  sound.put(1, channel_record("sound"));
+  const ur::detail::descriptor second = sound.duplicate();
+  REQUIRE(second);
+  CHECK(test::own_status().channels.size() == 1);
+
+  const std::array<forged_status, 16> full{};
+  for (const forged_status& each : full)
+    each.resize(ur::detail::status_file::max_slots * sizeof(status_slot));
+  CHECK(test::own_status().problem.find("too many channels") != std::string::npos);
+}
+
+TEST_CASE("status reads neither another user's process nor another user's file") {
+  using ur::detail::process_folder;
+  const forged_status file;
+  const uid_t user = ::geteuid();
+  CHECK(process_folder(::getpid(), user + 1).memfds("usbrdma-status:").empty());
+  const process_folder own(::getpid(), user);
+  const std::vector<process_folder::memfd> files = own.memfds("usbrdma-status:");
+  REQUIRE(files.size() == 1);
+  CHECK(own.open(files.front(), user));
+  CHECK(!own.open(files.front(), user + 1));
 }
 
 TEST_CASE("a status slot that is cut short or holds anything at all costs no other slot") {

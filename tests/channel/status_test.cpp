@@ -1,5 +1,6 @@
 // What `running_processes` shows of real channels.
 
+#include <linux/capability.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
@@ -25,12 +26,20 @@ bool has_status_event(std::string_view peer, std::string_view lane, ur::lane_sta
   });
 }
 
+struct idle_watcher final : ur::detail::channel_watcher {
+  void on_change() noexcept override {}
+  void on_tick() noexcept override {}
+  void on_destroyed() noexcept override {}
+  std::string describe_cut() const override { return {}; }
+};
+
 }  // namespace
 
 ASYNC_TEST("status follows a channel's traffic, is not written per message, and ends with it") {
   CHECK(test::own_status().channels.empty());
   test::channel_pair ends = co_await test::connect_pair(ctx, often_updated(test::one_tcp_lane()));
   const auto client_lane = [] { return test::status_of_side("client").lanes.at(0); };
+  CHECK(client_lane().round_trip != 100ms);
   CHECK(test::status_of_side("client").peer_id == "server");
   CHECK(test::status_of_side("server").address.starts_with("127.0.0.1:"));
   CHECK(test::status_of_side("server").key != test::status_of_side("client").key);
@@ -40,6 +49,7 @@ ASYNC_TEST("status follows a channel's traffic, is not written per message, and 
   const auto began = std::chrono::steady_clock::now();
   ur::process_status::lane busy;
   while (std::chrono::steady_clock::now() < began + 400ms || busy.send_rate < 10'000) {
+    REQUIRE(std::chrono::steady_clock::now() < began + 30s);
     co_await ends.client.send(message);
     co_await ends.server.recv(message);
     busy = client_lane();
@@ -85,6 +95,14 @@ ASYNC_TEST("a lane's loss and return are both logged, and both are events in the
   CHECK(!has_status_event("server", "", ur::lane_state::down, ""));
 }
 
+ASYNC_TEST("a channel without a lane is shown as relayed as soon as it has relays") {
+  test::channel_pair ends = co_await test::connect_pair(ctx, test::one_tcp_lane());
+  test::break_lane(ends.client, "tcp:lo");
+  CHECK(!test::status_of_side("client").is_relayed);
+  ur::detail::internal::state(ends.client)->set_watcher(std::make_shared<idle_watcher>());
+  CHECK(test::status_of_side("client").is_relayed);
+}
+
 TEST_CASE("a cable that was logged as down is logged when it is back under another name") {
   if (!test::hosts::available()) return;
   const test::hosts bed("up open");
@@ -96,6 +114,12 @@ TEST_CASE("a cable that was logged as down is logged when it is back under anoth
   REQUIRE(test::becomes_true([&] { return logged.count("lane tcp:usb0 to") > 0; }));
   test::plug_in(bed, {"usb1", "10.77.0.1/30"}, {"usb1", "10.77.0.2/30"});
   CHECK(test::becomes_true([&] { return logged.count("lane tcp:usb1 to") > 0; }));
+
+  // Every warning has had its answer, so a further cable is no news.
+  REQUIRE(test::comes_to_join(run, "usb1", "usb1"));
+  test::plug_in(bed, {"usb2", "10.77.0.5/30"}, {"usb2", "10.77.0.6/30"});
+  REQUIRE(test::comes_to_join(run, "usb2", "usb2"));
+  CHECK(logged.count("is up") <= logged.count("is down"));
   run.finish();
 }
 
@@ -168,6 +192,34 @@ TEST_CASE("a child that ran no fork handlers is not shown with its parent's stat
   CHECK(ur::running_processes({child}).empty());
   CHECK(::kill(child, SIGKILL) == 0);
   CHECK(::waitpid(child, nullptr, 0) == child);
+}
+
+TEST_CASE("status says that the kernel hides a process, but not once that has ended") {
+  const test::line_pipe ready;
+  const test::child_process hidden([&] {
+    const ur::context ctx;
+    ur::detail::check(::prctl(PR_SET_DUMPABLE, 0), "prctl");
+    ready.put("hidden");
+    ::sleep(120);
+  });
+  REQUIRE(ready.get() == "hidden");
+  const auto outcome_without_capabilities = [&hidden] {
+    const test::line_pipe outcome;
+    const test::child_process reader([&] {
+      __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3, .pid = 0};
+      const std::array<__user_cap_data_struct, 2> none{};
+      ur::detail::check(::syscall(SYS_capset, &header, none.data()), "capset");
+      try {
+        outcome.put(std::to_string(ur::running_processes({hidden.id()}).size()));
+      } catch (const ur::error& failure) {
+        outcome.put(failure.code() == std::errc::permission_denied ? failure.what() : "another");
+      }
+    });
+    return outcome.get();
+  };
+  CHECK(outcome_without_capabilities().find("not dumpable") != std::string::npos);
+  hidden.signal(SIGKILL);
+  CHECK(test::becomes_true([&] { return outcome_without_capabilities() == "0"; }));
 }
 
 TEST_CASE("USBRDMA_STATUS=off publishes nothing, and a malformed value is named") {

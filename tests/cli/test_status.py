@@ -3,9 +3,9 @@ import os
 import pty
 import re
 import select
-import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +13,8 @@ from typing import Any
 
 from tool import PATIENCE, TOOL, Running, ToolTest
 
-TCP = {"USBRDMA_LANES": "tcp"}
+# The timeout is for a peer that a test has stopped.
+TCP = {"USBRDMA_LANES": "tcp", "USBRDMA_PEER_TIMEOUT_MS": "120000"}
 # A sample of Prometheus's text format, whose labels know only the escapes \\, \" and \n.
 SAMPLE = re.compile(r'(\w+)(\{(?:\w+="(?:[^"\\]|\\[\\"n])*",?)+\})? (\S+)')
 
@@ -25,8 +26,8 @@ class Status(ToolTest):
         listener = self.start("bench", "--listen", "127.0.0.1:0", env=env, prefix=prefix, tool=tool)
         return listener, listener.expect(r"^listening on (.*)")[1]
 
-    def call(self, address: str, prefix: Sequence[str] = ()) -> Running:
-        return self.start("bench", address, "--seconds", 1000, "--size", "64K", prefix=prefix)
+    def call(self, address: str, prefix: Sequence[str] = (), env: Mapping[str, str] | None = None) -> Running:
+        return self.start("bench", address, "--seconds", 1000, "--size", "64K", env=env, prefix=prefix)
 
     def status_when(self, running: Running, holds: Callable[[Any], object]) -> Any:
         """The first report on a process in which its one channel satisfies `holds`."""
@@ -40,10 +41,12 @@ class Status(ToolTest):
             self.assertLess(time.monotonic(), deadline, done)
             time.sleep(0.1)
 
-    def need_root(self, *trial: str) -> None:
-        if subprocess.run([*trial, "true"], stderr=subprocess.DEVNULL).returncode != 0:
-            print(f"SKIPPED: {self.id()} needs root")
-            self.skipTest("not root")
+    def unshared(self, *options: str) -> list[str]:
+        """A prefix that needs no more than `scripts/cables --sandbox` gives."""
+        if os.geteuid() != 0:
+            print(f"SKIPPED: {self.id()} needs root or user namespaces")
+            self.skipTest("cannot make namespaces")
+        return ["unshare", *options]
 
     def test_a_pulled_cable_is_shown_and_its_return_is_shown_and_logged(self) -> None:
         hosts = self.hosts("up", "100mbit", "100mbit")
@@ -83,7 +86,7 @@ class Status(ToolTest):
         pid = listener.process.pid
         self.assertIn("no channels", self.succeeds("status", pid))
         measured = json.loads(self.succeeds("bench", address, "--json", "--seconds", 0.05, "--size", "64K"))
-        caller = self.call(address)
+        caller = self.call(address, env=TCP)
         self.status_when(listener, lambda c: c["lanes"][0]["bits_per_second_received"] > 0)
 
         listener.process.send_signal(signal.SIGSTOP)
@@ -107,39 +110,29 @@ class Status(ToolTest):
         self.fails(1, "USBRDMA_STATUS=off", "status", listener.process.pid)
 
     def test_without_a_pid_it_finds_every_process_even_in_a_container(self) -> None:
-        alone = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
-        self.need_root(*alone)
-        self.assertIn("No process", self.succeeds("status", prefix=alone))
-        self.assertIn("usbrdma_processes 0\n", self.succeeds("status", "--prometheus", prefix=alone))
-        script = """
-            { "$1" bench --listen 127.0.0.1:0 & } | head -n 1 >&2
-            { unshare --pid --fork "$1" bench --listen 127.0.0.1:0 & } | head -n 1 >&2
-            "$@"
-        """
-        report = json.loads(self.succeeds("status", "--json", prefix=[*alone, "sh", "-c", script, "sh"]))
-        self.assertEqual([process["command"] for process in report["processes"]], ["usbrdma"] * 2)
-
-    def test_users_see_only_their_own_processes(self) -> None:
-        one, other = (["setpriv", f"--reuid={n}", f"--regid={n}", "--clear-groups"] for n in (64001, 64002))
-        self.need_root(*one)
-        folder = self.folder()
-        folder.chmod(0o755)
-        tool = str(shutil.copy(TOOL, folder))  # The build may be where other users cannot read.
-        pid = self.listen(prefix=one, tool=tool)[0].process.pid
-        for prefix, status in ((one, 0), (other, 1), (["env"], 1)):
-            done = self.start("status", pid, prefix=prefix, tool=tool).wait()
-            self.assertEqual((done.returncode, bool(done.stdout)), (status, status == 0), done.stderr)
+        plain = self.listen()[0].process.pid
+        parent = self.listen(prefix=self.unshared("--pid", "--fork", "--kill-child"))[0].process.pid
+        contained = Path(f"/proc/{parent}/task/{parent}/children").read_text()
+        found = {each["pid"]: each["command"] for each in json.loads(self.succeeds("status", "--json"))["processes"]}
+        self.assertEqual([found.get(pid) for pid in (plain, int(contained), parent)], ["usbrdma", "usbrdma", None])
 
     def test_odd_names_stay_text_in_every_form(self) -> None:
         link = self.folder() / os.fsdecode(b'a"b\\c\x1b[J\xff\n}')
         link.symlink_to(TOOL)
         listener, address = self.listen(tool=str(link))
-        self.call(address)
+        rename = "import os, socket, sys; socket.sethostname(sys.argv[1]); os.execv(sys.argv[2], sys.argv[2:])"
+        host = "p\x1b[J\nq"
+        self.call(address, [*self.unshared("--uts"), sys.executable, "-c", rename, host])
         pid = listener.process.pid
-        self.assertTrue(self.status_when(listener, lambda c: c["lanes"])["command"].startswith('a"b'))
-        self.assertNotIn("\x1b", self.succeeds("status", pid))
+        process = self.status_when(listener, lambda c: c["lanes"])
+        self.assertEqual(process["command"], 'a"b\\c\x1b[J\ufffd\n}')
+        self.assertTrue(process["channels"][0]["peer"].startswith(host))
+        text = self.succeeds("status", pid)
+        self.assertNotIn("\x1b", text)
+        self.assertIn(r" to p\x1b[J\x0aq/", text)
 
         metrics = subprocess.check_output([TOOL, "status", "--prometheus", str(pid)], timeout=PATIENCE).decode()
+        self.assertNotIn("\x1b", metrics)
         families: list[str] = []
         for line in metrics.splitlines():
             if declared := re.fullmatch(r"# TYPE (\w+) (counter|gauge)", line):
@@ -167,12 +160,21 @@ class Status(ToolTest):
             seen += os.read(screen, 100)
         lines.expect(r"^\{.*\}\n\{.*\}$")
         self.fails(1, "standard output", *options, prefix=["sh", "-c", '"$@" >/dev/full', "sh"])
-        listener.stop()
+        listener.process.kill()  # It stays a zombie.
         drawn.wait(PATIENCE)
         done = lines.wait()
         self.assertEqual((done.returncode, drawn.returncode), (0, 0))
-        for line in done.stdout.splitlines():
-            self.assertEqual(json.loads(line)["processes"][0]["pid"], listener.process.pid)
+        reports = [json.loads(line) for line in done.stdout.splitlines()]
+        self.assertEqual({each["pid"] for report in reports for each in report["processes"]}, {listener.process.pid})
+
+    def test_watch_outlasts_a_process_without_a_context(self) -> None:
+        name = f"usbrdma-status:1:{os.getpid()}"
+        with open(os.memfd_create(name), "rb"):
+            watch = self.start("status", "--watch", "--interval", 0.05, "--json", os.getpid())
+            watch.expect('"pid"')
+        watch.expect(r'"processes":\[\]')
+        with open(os.memfd_create(name), "rb"):
+            watch.expect(r'"processes":\[\].*\n.*"pid"')
 
     def test_bad_options_are_named(self) -> None:
         self.fails(2, "--prometheus", "status", "--json", "--prometheus")

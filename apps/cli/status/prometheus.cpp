@@ -50,7 +50,7 @@ void add_lane(exposition& out, const std::string& labels, const process::lane& l
           lane.send_rate);
   out.add("lane_receive_bytes_per_second", "The lane's present rate of receiving.", labels,
           lane.receive_rate);
-  out.add("lane_round_trip_seconds", "The lane's round trip, as last measured.", labels,
+  out.add("lane_round_trip_seconds", "The lane's round trip, or 0 until it is measured.", labels,
           seconds_in(lane.round_trip));
   out.add("lane_recoveries_total", "How often the lane has come back.", labels, lane.recoveries);
 }

@@ -21,7 +21,8 @@ std::string lane_rows(const std::vector<process::lane>& lanes) {
   std::string text =
       format(row, width, "lane", "state", "sending", "receiving", "round trip", "recoveries");
   for (const process::lane& lane : lanes) {
-    const bool has_round_trip = lane.state != usbrdma::lane_state::down;
+    const bool has_round_trip =
+        lane.state != usbrdma::lane_state::down && lane.round_trip.count() > 0;
     text +=
         format(row, width, printable(lane.name).c_str(), std::string(to_string(lane.state)).c_str(),
                format_rate(lane.send_rate).c_str(), format_rate(lane.receive_rate).c_str(),

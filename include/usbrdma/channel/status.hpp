@@ -64,8 +64,9 @@ struct process_status {
 /// there are `pids`, it looks only at those.
 ///
 /// It reads /proc, and neither wakes nor waits for any of them. It leaves out those that run with
-/// USBRDMA_STATUS=off, and those whose descriptors the kernel hides, as it does after a change of
-/// user or with file capabilities. Throws if /proc cannot be listed.
+/// USBRDMA_STATUS=off, and those that the kernel hides: they have another group, have capabilities
+/// that the caller lacks, or are not dumpable. Throws `std::errc::permission_denied` if one of
+/// `pids` is hidden. Also throws if /proc cannot be listed.
 USBRDMA_DECL std::vector<process_status> running_processes(std::vector<int> pids = {});
 
 }  // namespace usbrdma::inline USBRDMA_ABI

@@ -42,6 +42,7 @@ class engine : immovable {
   state status() const noexcept { return lifecycle_.status(); }
   errc failure() const noexcept { return lifecycle_.failure(); }
   const std::string& cause() const noexcept { return lifecycle_.cause(); }
+  bool has_ended_in_order() const noexcept { return lifecycle_.has_ended_in_order(); }
   bool peer_has_left() const noexcept { return lifecycle_.peer_has_left(); }
   bool has(std::uint64_t feature) const noexcept { return parts_.has(feature); }
   const session_set& sessions() const noexcept { return parts_.sessions; }

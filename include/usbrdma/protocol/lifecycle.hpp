@@ -31,6 +31,13 @@ class lifecycle : immovable {
   errc failure() const noexcept { return failure_; }
   const std::string& cause() const noexcept { return cause_; }
 
+  /// Whether it was closed or reset, and has not failed. If the peer acknowledged all our messages
+  /// before it left, our close has succeeded.
+  bool has_ended_in_order() const noexcept {
+    return failure_ == errc::closed ||
+           (failure_ == errc::peer_lost && closed_here_ && is_flushed());
+  }
+
   bool peer_has_left() const noexcept {
     return liveness_.has_exited() || state_ == state::peer_closed ||
            (failure_ == errc::closed && !closed_here_);
@@ -198,14 +205,9 @@ class lifecycle : immovable {
   errc outcome_at_end(const request& entry, errc failure) const noexcept {
     if (entry.what == request_params::kind::revoke) return success;
     if (entry.cancelled) return errc::cancelled;
-    const bool flushed = is_flushed();
-    if (entry.what == request_params::kind::flush && flushed && failure == errc::closed)
+    if (entry.what == request_params::kind::flush && is_flushed() && failure == errc::closed)
       return success;
-    if (entry.what != request_params::kind::close) return failure;
-    // If the peer acknowledged all our messages before it left, our close has succeeded.
-    const bool in_order =
-        failure == errc::closed || (failure == errc::peer_lost && flushed && closed_here_);
-    return in_order ? success : failure;
+    return entry.what == request_params::kind::close && has_ended_in_order() ? success : failure;
   }
 
   engine_host* host_;

@@ -92,7 +92,11 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
   /// Keeps `something` until the channel ends.
   void keep(std::shared_ptr<void> something) { kept_ = std::move(something); }
 
-  void set_watcher(std::shared_ptr<channel_watcher> watcher) { watcher_ = std::move(watcher); }
+  void set_watcher(std::shared_ptr<channel_watcher> watcher) {
+    watcher_ = std::move(watcher);
+    publish_status();
+  }
+
   std::string describe_cut() const { return watcher_ ? watcher_->describe_cut() : ""; }
 
   /// Whether it has no lane of its own, and relies on other ranks.
@@ -168,17 +172,18 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
     update_states("");
   }
 
-  /// Whoever has read that a lane is down also reads that it is back. A cable that comes back under
-  /// another name makes a new lane.
+  /// Whoever has read that a lane is down also reads that it is back. A cable may come back under
+  /// another name, so any lane that comes up answers a warning.
   void log_up(lane_record& record) {
+    const bool answers_warning = record.may_carry && unanswered_warnings_ > 0;
+    if (answers_warning) --unanswered_warnings_;
     const time_point since = std::exchange(record.warned_down, never);
     if (since != never) {
       const duration outage = std::chrono::ceil<std::chrono::milliseconds>(loop().now() - since);
       return log(log_level::warn, "lane ", record.info.name, " to ", peer_name_,
                  " is up again after ", outage);
     }
-    const bool may_be_back = !record.has_been_up && record.may_carry && lanes_.any_warned_down();
-    log(may_be_back ? log_level::warn : log_level::info, "lane ", record.info.name, " to ",
+    log(answers_warning ? log_level::warn : log_level::info, "lane ", record.info.name, " to ",
         peer_name_, " is up");
   }
 
@@ -197,7 +202,10 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
                                     why.cause != lane_failure::kind::peer_reset;
       log(deserves_warning ? log_level::warn : log_level::debug, "lane ", record->info.name, " to ",
           peer_name_, " is down: ", why.text);
-      if (deserves_warning) record->warned_down = loop().now();
+      if (deserves_warning) {
+        record->warned_down = loop().now();
+        ++unanswered_warnings_;
+      }
     }
     update_states(why.text);
     heartbeats_.check_for_exit();
@@ -234,7 +242,7 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
 
   void on_end() noexcept override {
     log(log_level::debug, "the channel to ", peer_name_, " has ended: ", protocol().cause());
-    if (protocol().failure() != errc::closed)
+    if (!protocol().has_ended_in_order())
       status_.add_event("", lane_state::down, protocol().cause());
     status_.stop();
     stop_->cancel();
@@ -256,6 +264,7 @@ class connection final : public std::enable_shared_from_this<connection>, ticked
   std::optional<std::string> note_;
   absence_warning absence_warning_{settings_.peer_timeout};
   silence_warning silence_warning_;
+  std::size_t unanswered_warnings_ = 0;  // That a lane is down.
   std::string obstacle_;
   stall_detector stalls_{settings_.peer_timeout};
   std::shared_ptr<channel_watcher> watcher_;  // Before `driver_`, whose relay lanes refer to it.

@@ -107,18 +107,13 @@ class lane_table {
                        [](const lane_record& each) { return each.proven && each.may_carry; });
   }
 
-  bool any_warned_down() const noexcept {
-    return std::any_of(records_.begin(), records_.end(),
-                       [](const lane_record& each) { return each.warned_down != never; });
-  }
-
   static void add_session_stats(lane_info& info, const lane_session& session) noexcept {
     const lane_metrics& metrics = session.metrics();
     const rate_estimator& busier = metrics.inbound.delivered() > metrics.outbound.delivered()
                                        ? metrics.inbound
                                        : metrics.outbound;
     if (busier.delivered() > 0) info.rate = busier.rate();
-    info.round_trip = metrics.latency.value();
+    if (metrics.latency.is_measured()) info.round_trip = metrics.latency.value();
     info.bytes_sent += metrics.bytes_sent;
     info.bytes_received += metrics.bytes_received;
   }

@@ -4,7 +4,9 @@
 // process of this user may have made such a file, so nothing in one is trusted.
 
 #include <algorithm>
+#include <map>
 #include <optional>
+#include <set>
 
 #include <usbrdma/channel/detail/status/format.hpp>
 #include <usbrdma/channel/detail/status/process_folder.hpp>
@@ -16,18 +18,22 @@
 namespace usbrdma::inline USBRDMA_ABI {
 namespace detail {
 
-/// Adds what one status file holds to its process's status.
+/// Adds what a process's status files hold to its status.
 class status_decoder {
  public:
-  /// `number` is the file's descriptor in that process.
-  status_decoder(process_status& process, int number) : process_(&process), number_(number) {}
+  explicit status_decoder(process_status& process) : process_(&process) {}
 
-  /// A slot that is malformed is left out, and costs no other.
-  void decode(const descriptor& file) {
+  /// `number` is the file's descriptor in that process. A file that was decoded under another
+  /// number is skipped. A slot that is malformed is left out, and costs no other.
+  void decode(const descriptor& file, int number) {
     struct stat facts{};
     check(::fstat(file.get(), &facts), "fstat");
+    if (!seen_.emplace(facts.st_dev, facts.st_ino).second) return;
     const std::size_t count = static_cast<std::size_t>(facts.st_size) / sizeof(status_slot);
     if (count > status_file::max_slots) throw error(errc::protocol_error, "it is too large");
+    if (count > slots_left_)
+      throw error(errc::limit_exceeded, "it has too many channels, so some contexts are left out");
+    slots_left_ -= count;
     for (std::size_t index = 0; index < count; ++index) {
       try {
         record_reader record(read_slot(file, index));
@@ -35,13 +41,21 @@ class status_decoder {
         if (index == status_format::summary_slot) {
           add_summary(record);
         } else {
-          add_channel(record);
+          add_channel(record, number);
         }
       } catch (const error& failure) {
         if (failure.code() != errc::protocol_error) throw;
         process_->problem = "a part of its status is malformed";
       }
     }
+  }
+
+  /// Those of all the files, with the oldest first.
+  std::vector<process_status::event> events() const {
+    std::vector<process_status::event> all;
+    all.reserve(events_.size());
+    for (const auto& [time, event] : events_) all.push_back(event);
+    return all;
   }
 
  private:
@@ -86,14 +100,14 @@ class status_decoder {
       event.peer_id = text_from(record);
       event.lane = text_from(record);
       event.reason = text_from(record);
-      process_->events.push_back(std::move(event));
+      events_.emplace(time_from(figures.time), std::move(event));
     }
   }
 
-  void add_channel(record_reader& record) {
+  void add_channel(record_reader& record, int number) {
     const auto figures = record.get<status_format::channel_figures>("channel");
     process_status::channel found;
-    found.key = concat(number_, ".", figures.number);
+    found.key = concat(number, ".", figures.number);
     found.id = text_from(record);
     found.peer_id = text_from(record);
     found.address = text_from(record);
@@ -129,15 +143,24 @@ class status_decoder {
   }
 
   process_status* process_;
-  int number_;
+  std::set<std::pair<dev_t, ino_t>> seen_;
+  std::size_t slots_left_ = 16 * status_file::max_slots;
+  std::multimap<std::chrono::nanoseconds, process_status::event> events_;
   /// From before any record is read, so that a pause of the reader is not taken for the writer's.
   duration now_ = clock::now().time_since_epoch();
 };
 
-/// Nothing, if the process publishes no status, is not this user's to see, or has ended.
-[[gnu::cold]] inline std::optional<process_status> status_of_process(int pid) {
-  const process_folder folder(pid);
+/// Nothing, if the process publishes no status, is not this user's to see, or has ended. Throws if
+/// it `is_named` by the caller and the kernel hides it.
+[[gnu::cold]] inline std::optional<process_status> status_of_process(int pid, bool is_named) {
+  const uid_t user = ::geteuid();
+  const process_folder folder(pid, user);
   const std::vector<process_folder::memfd> files = folder.memfds(status_file::name_prefix);
+  if (files.empty() && is_named && folder.is_hidden()) {
+    throw system_failure(EACCES, concat("the kernel hides process ", pid,
+                                        ", which has another group, has capabilities that this "
+                                        "one lacks, or is not dumpable"));
+  }
   if (files.empty()) return std::nullopt;
   const std::optional<process_folder::facts> facts = folder.read_facts();
   if (!facts) return std::nullopt;
@@ -146,39 +169,41 @@ class status_decoder {
   process.pid = pid;
   process.command = facts->command;
   process.is_stopped = facts->is_stopped;
+  status_decoder decoder(process);
   bool has_status = false;
   for (const process_folder::memfd& each : files) {
     const std::vector<std::string_view> name = split(each.name, ':');
     // A child that ran no fork handlers has its parent's descriptors until it execs.
     if (name.size() < 3 || name[2] != facts->own_pid) continue;
     try {
-      const descriptor file = folder.open(each);
+      const descriptor file = folder.open(each, user);
       if (!file) continue;
       if (parse_number<unsigned>(name[1]) != status_file::version) {
         throw error(errc::version_mismatch,
                     concat("its format is version ", printable(name[1]),
                            ", and this release reads ", status_file::version));
       }
-      status_decoder(process, each.number).decode(file);
+      decoder.decode(file, each.number);
     } catch (const error& failure) {
       process.problem = concat("cannot read its status: ", failure.what());
     }
     has_status = true;
   }
   if (!has_status) return std::nullopt;
-  insertion_sort(process.events, [](const auto& a, const auto& b) { return a.time < b.time; });
+  process.events = decoder.events();
   return process;
 }
 
 }  // namespace detail
 
 std::vector<process_status> running_processes(std::vector<int> pids) {
-  if (pids.empty()) pids = detail::process_folder::all_pids();
+  const bool are_named = !pids.empty();
+  if (!are_named) pids = detail::process_folder::all_pids();
   std::ranges::sort(pids);
   pids.erase(std::unique(pids.begin(), pids.end()), pids.end());
   std::vector<process_status> processes;
   for (const int pid : pids) {
-    if (std::optional<process_status> found = detail::status_of_process(pid))
+    if (std::optional<process_status> found = detail::status_of_process(pid, are_named))
       processes.push_back(std::move(*found));
   }
   return processes;

@@ -171,7 +171,10 @@ class relay_service final : relay::router_host, flusher, timer {
 
   void announce_detour(watcher& link) const {
     const relay::circuit_end& circuit = router_.circuit_to(link.rank);
-    if (!link.channel->needs_relay()) link.is_announced = false;
+    if (!link.channel->needs_relay() && std::exchange(link.is_announced, false)) {
+      log(log_level::warn, "the link to ", link.channel->peer_name(),
+          " has a lane again: its traffic is no longer relayed");
+    }
     if (!router_.links().linked(self_, link.rank) || !link.channel->needs_relay() ||
         !circuit.is_open() || std::exchange(link.is_announced, true))
       return;

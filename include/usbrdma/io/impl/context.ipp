@@ -61,9 +61,10 @@ context::context(const context_options& options)
       shared_(options.shared),
       state_(detail::open_backend(options, backend_), detail::spin_policy_for(options)) {
   if (options.node) place_.emplace(*options.node);
+  const auto driver = options.shared ? std::make_shared<detail::shared_driver>(state_) : nullptr;
+  // The context can do without this descriptor, so it is the last to be taken.
   state_.service<detail::status_file>();
-  if (options.shared) {
-    const auto driver = std::make_shared<detail::shared_driver>(state_);
+  if (driver) {
     driver->start_standby(place_);
     state_.set_driver(driver);
   } else {

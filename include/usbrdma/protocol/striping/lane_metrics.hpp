@@ -176,13 +176,16 @@ class round_trip {
 
   void on_absence() noexcept { may_rise_ = false; }
 
+  /// Until then, `value` is a guess.
+  bool is_measured() const noexcept { return value_ != first_guess; }
   duration value() const noexcept { return value_; }
   double seconds() const noexcept { return to_seconds(value_); }
 
  private:
   static constexpr duration shortest = std::chrono::nanoseconds(100);
+  static constexpr duration first_guess = std::chrono::milliseconds(100);
 
-  duration value_ = std::chrono::milliseconds(100);
+  duration value_ = first_guess;
   std::uint64_t awaited_ = 0;  // The acknowledgement that ends the timing, or zero.
   time_point sent_at_;
   bool may_rise_ = false;

@@ -30,7 +30,8 @@ class process_folder {
   struct facts {
     std::string command;
     bool is_stopped = false;
-    std::string own_pid;  // What `getpid` gives it, which differs inside a container.
+    bool has_memory = false;  // False once it has begun to exit.
+    std::string own_pid;      // What `getpid` gives it, which differs inside a container.
   };
 
   static std::vector<int> all_pids() {
@@ -40,9 +41,9 @@ class process_folder {
   }
 
   /// The open folder stays with its process, even if the number passes to another.
-  explicit process_folder(int pid)
+  process_folder(int pid, uid_t user)
       : folder_(open_at(AT_FDCWD, concat("/proc/", pid), O_DIRECTORY)) {
-    if (folder_ && facts_of(folder_).st_uid != ::geteuid()) folder_ = {};
+    if (folder_ && facts_of(folder_).st_uid != user) folder_ = {};
   }
 
   /// Those whose name starts with `prefix`.
@@ -56,30 +57,38 @@ class process_folder {
     return found;
   }
 
-  /// Opens it for reading. Empty if the process has closed it meanwhile.
-  descriptor open(const memfd& file) const {
+  /// Whether the process lives and is the user's, and yet the kernel hides its descriptors.
+  bool is_hidden() const {
+    if (!folder_) return false;
+    // The kernel guards this link as it does those in "fd".
+    char first = 0;
+    if (::readlinkat(folder_.get(), "exe", &first, 1) >= 0 || errno != EACCES) return false;
+    const std::optional<facts> found = read_facts();
+    return found && found->has_memory;
+  }
+
+  /// Opens it for reading. Empty if the process has closed it meanwhile, or if it is not `owner`'s:
+  /// a process may hold a file that another user wrote.
+  descriptor open(const memfd& file, uid_t owner) const {
     // The number may by now be a pipe's or a device's, and opening one of those has effects.
     const descriptor pinned = open_at(folder_.get(), concat("fd/", file.number), O_PATH);
     if (!pinned) return {};
     const std::string path = concat("/proc/thread-self/fd/", pinned.get());
-    if (memfd_name(AT_FDCWD, path) != file.name || !S_ISREG(facts_of(pinned).st_mode)) return {};
+    if (memfd_name(AT_FDCWD, path) != file.name) return {};
+    const struct stat found = facts_of(pinned);
+    if (!S_ISREG(found.st_mode) || found.st_uid != owner) return {};
     return open_at(AT_FDCWD, path, O_NONBLOCK);
   }
 
   std::optional<facts> read_facts() const {
-    const descriptor file = open_at(folder_.get(), "status", 0);
-    if (!file) return std::nullopt;
-    std::string text;
-    try {
-      text = read_to_end(file, std::size_t{1} << 20, "cannot read /proc/PID/status");
-    } catch (const error& failure) {
-      if (failure.code() == std::errc::no_such_process) return std::nullopt;
-      throw;
-    }
+    const std::optional<std::string> command = read_text("comm");
+    const std::optional<std::string> status = read_text("status");
+    if (!command || !status) return std::nullopt;
     facts found;
-    for (const std::string_view line : split(text, '\n')) {
+    found.command = command->substr(0, command->rfind('\n'));
+    for (const std::string_view line : split(*status, '\n')) {
       const std::string_view value = trim(line.substr(line.find(':') + 1));
-      if (line.starts_with("Name:")) found.command = value;
+      if (line.starts_with("VmSize:")) found.has_memory = true;
       if (line.starts_with("State:"))
         found.is_stopped = value.starts_with('T') || value.starts_with('t');
       if (line.starts_with("Pid:") || line.starts_with("NSpid:"))
@@ -89,6 +98,17 @@ class process_folder {
   }
 
  private:
+  std::optional<std::string> read_text(const std::string& name) const {
+    const descriptor file = open_at(folder_.get(), name, 0);
+    if (!file) return std::nullopt;
+    try {
+      return read_to_end(file, std::size_t{1} << 20, concat("cannot read /proc/PID/", name));
+    } catch (const error& failure) {
+      if (failure.code() == std::errc::no_such_process) return std::nullopt;
+      throw;
+    }
+  }
+
   static void throw_unless_out_of_sight(std::string_view path) {
     const int number = errno;
     if (number == ENOENT || number == ESRCH || number == EACCES || number == EPERM) return;
