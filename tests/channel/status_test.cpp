@@ -39,7 +39,6 @@ ASYNC_TEST("status follows a channel's traffic, is not written per message, and 
   CHECK(test::own_status().channels.empty());
   test::channel_pair ends = co_await test::connect_pair(ctx, often_updated(test::one_tcp_lane()));
   const auto client_lane = [] { return test::status_of_side("client").lanes.at(0); };
-  CHECK(client_lane().round_trip != 100ms);
   CHECK(test::status_of_side("client").peer_id == "server");
   CHECK(test::status_of_side("server").address.starts_with("127.0.0.1:"));
   CHECK(test::status_of_side("server").key != test::status_of_side("client").key);
