@@ -12,6 +12,7 @@ foreach name : [
   'test_units',
   'test_bench',
   'test_keygen',
+  'test_status',
   'test_tunnel',
   'test_run',
   'test_doctor',
