@@ -14,6 +14,9 @@
 
 #include "sockets.hpp"
 
+extern "C" [[gnu::weak]] void __lsan_disable();
+extern "C" [[gnu::weak]] void __lsan_enable();
+
 namespace test::blocking {
 
 std::atomic<int> handled = 0;
@@ -130,6 +133,8 @@ TEST_CASE("SA_RESTART resumes a receive, but not a poll, a timeout or a send tha
 }
 
 TEST_CASE("a handler may use a connection, and leave by longjmp") {
+  // The wait that is left is never freed.
+  if (__lsan_disable != nullptr) __lsan_disable();
   static sigjmp_buf escape;
   static int client = -1;
   const connection ends(either_port());
@@ -149,6 +154,7 @@ TEST_CASE("a handler may use a connection, and leave by longjmp") {
     char byte = 0;
     FAIL("the receive gave ", outcome(::read(ends.client, &byte, 1)));
   }
+  if (__lsan_enable != nullptr) __lsan_enable();
   CHECK(hear(ends.server, 3) == "bye");
   say(ends.server, "again");
   CHECK(hear(ends.client, 5) == "again");

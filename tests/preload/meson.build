@@ -1,4 +1,5 @@
 # It does not use the library: it is a plain program, which runs under `usbrdma exec`.
+# ThreadSanitizer cannot check it, since it sees no lock that is taken inside a blocking call.
 socket_calls = executable(
   'socket_calls',
   'blocking_test.cpp',
@@ -12,7 +13,7 @@ test(
   usbrdma_tool,
   args: ['exec', '--ports', '7100-7199', '--', socket_calls],
   depends: preload_library,
-  suite: 'threads',
+  suite: 'loopless',
 )
 
 # A library with a sanitizer cannot be loaded into programs that have none.
