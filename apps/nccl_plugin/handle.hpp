@@ -66,7 +66,7 @@ class handle {
       const auto reaches = [&](const local_address& each) { return is_on_link(each, address); };
       if (std::ranges::find(own, address, &local_address::host) != own.end()) continue;
       if (std::ranges::any_of(own, reaches)) {
-        on_link += (on_link.empty() ? "" : ",") + with_port(address, port_);
+        on_link.append(on_link.empty() ? "" : ",").append(with_port(address, port_));
       } else {
         ways.push_back(with_port(address, port_));
       }
