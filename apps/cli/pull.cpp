@@ -26,19 +26,16 @@ std::uint64_t parse_cache_size(std::string_view text) {
   return size;
 }
 
-ur::models::cached_model pull_with_progress(const pull_arguments& given) {
+ur::models::cached_model pull_with_progress(ur::context& ctx, const pull_arguments& given) {
   cli::progress_bar bar(/*logged=*/!given.json);
   ur::models::pull_options options = given.options;
   options.cache = given.cache;
   options.channel = cli::channel_options();
   options.on_progress = [&](std::uint64_t done, std::uint64_t total) { bar.update(done, total); };
-  ur::context ctx;
   return ctx.run(ur::models::pull(ctx, given.store, given.name, options));
 }
 
-void pull_model(const pull_arguments& given) {
-  if (given.unpin) return ur::models::unpin(given.cache, given.name);
-  const ur::models::cached_model model = pull_with_progress(given);
+void print_pulled(const ur::models::cached_model& model, const pull_arguments& given) {
   if (!given.json) {
     std::puts(model.path().c_str());
     return;
@@ -47,6 +44,14 @@ void pull_model(const pull_arguments& given) {
   nlohmann::ordered_json report = cli::to_json(model.report());
   report["outcome"] = outcomes.at(static_cast<std::size_t>(model.outcome()));
   cli::print_json_line(report);
+}
+
+void pull_model(const pull_arguments& given) {
+  if (given.unpin) return ur::models::unpin(given.cache, given.name, given.options.exclude);
+  ur::context ctx;
+  print_pulled(pull_with_progress(ctx, given), given);
+  // The context's end waits for a name lookup that is still running. `main` reports a failed write.
+  static_cast<void>(std::fflush(stdout));
 }
 
 }  // namespace

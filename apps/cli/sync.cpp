@@ -157,6 +157,16 @@ ur::task<> receive_on_host(ur::context& ctx, ur::join_options options,
   co_await after_sync(report_copies(world, report.value(), given));
 }
 
+/// As with rsync, a folder goes inside `DIR/`, `~` or `.`, unless it ends in a slash itself.
+std::string place_on_host(const std::filesystem::path& source, const std::string& typed) {
+  const std::filesystem::path name = source.filename();
+  std::error_code absent;
+  const bool is_named_folder =
+      !name.empty() && name != "." && name != ".." && std::filesystem::is_directory(source, absent);
+  if (!is_named_folder || !(typed.ends_with('/') || typed == "~" || typed == ".")) return typed;
+  return typed / name;
+}
+
 void sync_over_ssh(sync_arguments given) {
   // What is no path here may be a Hugging Face model, which keeps its name.
   std::string same_place = given.path;
@@ -164,7 +174,8 @@ void sync_over_ssh(sync_arguments given) {
     same_place = std::filesystem::absolute(given.path).lexically_normal();
   }
   for (cli::ssh::destination& each : given.launch.to) {
-    each.arguments = {each.path.value_or(same_place), std::to_string(given.transfer.rate_limit),
+    const std::string place = each.path ? place_on_host(given.path, *each.path) : same_place;
+    each.arguments = {place, std::to_string(given.transfer.rate_limit),
                       given.transfer.follow_links ? "follow" : ""};
   }
   cli::ssh::run(given.launch, [&given](ur::context& ctx, const ur::join_options& options) {

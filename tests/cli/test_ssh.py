@@ -3,18 +3,24 @@
 import json
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from model_files import MIB, ModelTest, bytes_stored, write_noise, write_repository
+from model_files import MIB, ModelTest, bytes_stored, whole_chunks_in, write_noise, write_repository
 from ssh_hosts import SSHD, ssh_servers
 from tool import PATIENCE, TOOL, Running
 
 RING = {1: "10.88.0.2", 2: "10.88.2.1"}
 AWKWARD = """-a b 'c' "d" $(touch ran) `touch ran`; * \\ $HOME\n\udcff"""
+
+
+def without_waits(errors: str) -> str:
+    """A loaded machine may be slow to log in."""
+    return re.sub(r"usbrdma: waiting for .*\n", "", errors)
 
 
 class SshTest(ModelTest):
@@ -47,11 +53,14 @@ class SshTest(ModelTest):
         # No rank may look at another key than the run's.
         write_noise(self.here / "home1/.config/usbrdma/key", 10)
         running = self.to(f"box-1:{AWKWARD},box-2:~/x\\,{AWKWARD}", "sync", source, "--json", "--limit", "8MB/s",
-                          env={"USBRDMA_KEY_FILE": "/absent"})
-        self.until(lambda: running.process.poll() is not None or min(self.bed.bytes_sent(0)) > MIB)
+                          env={"USBRDMA_KEY_FILE": "/absent", "USBRDMA_PEER_TIMEOUT_MS": "600000"})
+        self.until(lambda: running.process.poll() is not None or whole_chunks_in(self.here / "home1", source / AWKWARD))
+        # The source stands still, however long the next steps take.
+        running.process.send_signal(signal.SIGSTOP)
         self.assertEqual(self.processes(1), ["usbrdma sync --ssh-rank"])
         self.bed("pull", 0)
-        self.assertLess(self.bed.bytes_sent(0)[0], 12 * MIB)
+        self.assertFalse((self.here / "home1" / AWKWARD / AWKWARD).exists())
+        running.process.send_signal(signal.SIGCONT)
         reports = [json.loads(line) for line in self.output(running).splitlines()]
         self.assertEqual([(each.get("host"), each["bytes_received"]) for each in reports],
                          [(None, 0), ("box-1", 24 * MIB), ("box-2", 24 * MIB)])
@@ -66,7 +75,7 @@ class SshTest(ModelTest):
         unfinished = write_noise(repository / "blobs/other.incomplete", MIB)
         env = {"HF_HOME": str(self.here / "hf"), "HF_HUB_CACHE": "", "HUGGINGFACE_HUB_CACHE": ""}
         done = self.to("box-1,box-2:disk", "sync", "org/m", env=env).wait()
-        self.assertEqual((done.returncode, done.stderr), (0, ""))
+        self.assertEqual((done.returncode, without_waits(done.stderr)), (0, ""))
         unfinished.unlink()
         for host, hub in (("box-1", "home1/.cache/huggingface/hub"), ("box-2", "home2/disk")):
             copy = self.here / hub / repository.name
@@ -90,6 +99,18 @@ class SshTest(ModelTest):
         self.output(self.to("box-2:copy", "sync", source))
         self.assert_same(self.here / "home2/copy", source)
 
+    def test_a_folder_goes_inside_a_path_that_ends_in_a_slash_as_with_rsync(self) -> None:
+        self.cluster({1: "10.88.0.2"}, "chain", 2)
+        source = write_noise(self.here / "m/w", 10).parent
+        self.output(self.to("box-1:a/,box-1:~,box-1:b", "sync", source))
+        self.output(self.to("box-1:c/", "sync", f"{source}/"))
+        for copy in ("a/m", "m", "b", "c"):
+            self.assert_same(self.here / "home1" / copy, source)
+
+    def test_a_login_that_hangs_fails_at_the_join_timeout(self) -> None:
+        self.fails(1, "box did not start usbrdma", "sync", self.here, "--to", "box", "--ssh", "sh -c 'read line'",
+                   env={"USBRDMA_JOIN_TIMEOUT_MS": "100"}, prefix=["setsid"])
+
     def test_every_host_that_cannot_take_part_is_named(self) -> None:
         self.cluster(RING, "ring", 3)
         source = write_noise(self.here / "w", 10)
@@ -103,7 +124,7 @@ class SshTest(ModelTest):
         write_noise(self.here / "home2/file", 10)
         done = self.to("box-1:w,box-2:file/w", "sync", source).wait()
         self.assertEqual(done.returncode, 1)
-        self.assertRegex(done.stderr, r"^usbrdma: rank 2: .*Not a directory\n  rank 2 is box-2\n$")
+        self.assertRegex(without_waits(done.stderr), r"^usbrdma: rank 2: .*Not a directory\n  rank 2 is box-2\n$")
         self.until(lambda: not any(self.processes(host) for host in range(3)))
 
     def test_no_process_is_left_however_it_is_stopped(self) -> None:
@@ -154,7 +175,7 @@ class SshTest(ModelTest):
         self.fails(2, "'box-1:path' is not", "topo", "--to", "box-1:path")
 
     def test_a_malformed_host_is_a_mistake_on_the_command_line(self) -> None:
-        for hosts in ("", "a,", "a,a", "a:", ":p", "-oProxyCommand=x", "a b", "a;b", "$(a)", "me@", "[::1"):
+        for hosts in ("", "a,", "a,a", "a:", ":p", "-oProxyCommand=x", "a b", "a;b", "$(a)", "me@", "me@-oX", "[::1"):
             self.fails(2, "--to", "sync", self.here, f"--to={hosts}", "--ssh", "false")
         self.fails(1, "this machine has no absent-ssh", "sync", self.here, "--to", "a", "--ssh", "absent-ssh")
         self.fails(1, "ssh cannot reach me@::1,", "sync", self.here, "--to", "me@[::1]:p", "--ssh", "sh -c 'exit 255'")

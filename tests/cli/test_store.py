@@ -102,6 +102,23 @@ class StoreTest(ModelTest):
         self.succeeds(*self.pull("m"), "--exclude", "*.bin")
         self.fails(1, self.address, *self.pull("m"))
 
+    def test_a_pull_that_excludes_leaves_the_whole_copy_alone(self) -> None:
+        write_noise(self.store / "a model/notes", 10)
+        self.serve()
+        whole = Path(self.succeeds(*self.pull(), "--pin").strip())
+        trimmed = Path(self.succeeds(*self.pull(), "--pin", "--exclude", "w", "--exclude", "x").strip())
+        self.assert_same(whole, self.original.parent)
+        self.assertEqual([path.name for path in trimmed.iterdir()], ["notes"])
+        self.succeeds(*self.pull(), "--unpin", "--exclude", "x", "--exclude", "w")
+        self.assertEqual([(path.parent / "pinned").exists() for path in (whole, trimmed)], [True, False])
+
+    def test_serve_excludes_a_hugging_face_model_by_its_id(self) -> None:
+        repository = write_repository(self.store, shared=False)
+        self.serve("--exclude", "org/m")
+        for name in ("org/m", f"{repository.name}/blobs/weights"):
+            self.fails(1, "No such file", *self.pull(name))
+        self.assertNotIn("org/m", self.succeeds("list", self.address))
+
     def test_pull_works_without_fallocate(self) -> None:
         self.serve()
         for error in (errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL):

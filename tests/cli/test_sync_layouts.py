@@ -3,12 +3,76 @@
 import errno
 import json
 import os
+import random
+from pathlib import Path
 
 from model_files import MIB, bytes_stored, refusing, write_noise, write_repository
 from sync_ranks import RanksTest
 
 
+def lay_out(folder: Path, layout: dict[str, str | bytes]) -> None:
+    """Bytes are a file's contents, and text is where a link leads."""
+    for name, value in layout.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(value, bytes):
+            (folder / name).write_bytes(value)
+        else:
+            (folder / name).symlink_to(value)
+
+
+def lay_out_at_random(chance: random.Random, folder: Path, disk: Path) -> None:
+    """The same names every time, in a folder, a linked folder and one on another disk."""
+    for each in (folder / "v2", disk):
+        each.mkdir(parents=True)
+    lay_out(folder, {"latest": "v2", "m": str(disk)})
+    names = [folder / "a", folder / "b", folder / "c", folder / "latest/w", folder / "v2/x", disk / "w", disk / "x"]
+    chance.shuffle(names)
+    for count, name in enumerate(names):
+        kind = chance.random() if count else 0
+        if kind < 0.3:
+            name.write_bytes(chance.choice([b"one", b"two"]))
+        elif kind < 0.4:
+            name.hardlink_to(chance.choice(names[:count]).resolve())
+        else:
+            name.symlink_to(chance.choice(names[:count]))
+
+
 class LayoutTest(RanksTest):
+    def sync_and_compare(self, *options: str) -> None:
+        self.reports(self.start_ranks(2, *options))
+        self.assert_same(self.paths[1], self.source)
+
+    def test_a_file_is_not_replaced_by_its_name_in_a_linked_folder(self) -> None:
+        lay_out(self.source, {"latest": "v2", "v2/w": b"new", "old": b"old"})
+        lay_out(self.paths[1], {"latest": "v2", "v2/w": "../old", "old": b"old"})
+        self.sync_and_compare()
+
+    def test_links_that_were_turned_round_make_no_loop(self) -> None:
+        lay_out(self.source, {"latest": "model", "model": b"one"})
+        lay_out(self.paths[1], {"model": "latest", "latest": "v1", "v1": b"one"})
+        self.reports(self.start_ranks(2))
+        self.assertEqual([(self.paths[1] / name).read_bytes() for name in ("model", "latest")], [b"one"] * 2)
+
+    def test_a_link_to_a_file_that_changes_on_another_disk_does_not_stay(self) -> None:
+        lay_out(self.source, {"current": b"old", "m/w": b"new"})
+        lay_out(self.here, {"disk/w": b"old", "1/m": "../disk", "1/current": "m/w"})
+        self.sync_and_compare("--follow-links")
+
+    def test_every_name_gets_its_contents_whatever_links_either_side_has(self) -> None:
+        chance = self.seeded()
+        for case in range(60):
+            for rank in range(2):
+                lay_out_at_random(chance, self.paths[rank] / str(case), self.here / f"disk{rank}/{case}")
+        for _ in range(2):
+            self.sync_and_compare("--follow-links")
+
+    def test_a_ref_changes_only_once_its_snapshot_has_its_links(self) -> None:
+        self.source = self.paths[0] = write_repository(self.source, shared=False)
+        lay_out(self.paths[1], {"refs/main": b"older"})
+        self.all_fail(self.start_ranks(2, prefix=refusing(errno.EIO, "link", "symlink")), "make the link")
+        self.assertEqual((self.paths[1] / "refs/main").read_text(), "older")
+        self.sync_and_compare()
+
     def test_a_hugging_face_repository_moves_and_is_stored_once(self) -> None:
         for shared in (False, True):
             self.paths = [write_repository(self.here / f"hub{shared}", shared, revisions=2),

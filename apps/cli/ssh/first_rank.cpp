@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 #include <sys/signalfd.h>
 
+#include <climits>
 #include <cstdlib>
 #include <deque>
 
@@ -34,7 +35,9 @@ class deferred_signals {
 
   deferred_signals(const deferred_signals&) = delete;
   deferred_signals& operator=(const deferred_signals&) = delete;
-  ~deferred_signals() { ::sigprocmask(SIG_SETMASK, &original_mask_, nullptr); }
+  ~deferred_signals() { restore(); }
+
+  void restore() const { ::sigprocmask(SIG_SETMASK, &original_mask_, nullptr); }
 
   /// Readable once one has come.
   int descriptor() const { return pending_.get(); }
@@ -54,6 +57,14 @@ std::string own_addresses_as_text() {
     all.append(text.data()).append(" ");
   }
   return all;
+}
+
+/// The limit of `join`, which reports a malformed value when its turn comes.
+std::chrono::milliseconds join_timeout() {
+  const char* text = std::getenv("USBRDMA_JOIN_TIMEOUT_MS");
+  const std::size_t count = to_count(text == nullptr ? "" : text).value_or(0);
+  if (count == 0) return std::chrono::minutes(2);
+  return std::chrono::milliseconds(std::min<std::size_t>(count, INT_MAX));
 }
 
 class remote_ranks {
@@ -104,6 +115,9 @@ class remote_ranks {
   usbrdma::task<> start_all(usbrdma::scope& relays) {
     // With a terminal ssh may ask questions, and two at once would get each other's answers.
     const bool in_turn = owned_descriptor(::open("/dev/tty", O_RDONLY | O_CLOEXEC)).get() >= 0;
+    // Someone at a terminal may take any time to answer, and can give up.
+    const session::time_point deadline =
+        in_turn ? session::time_point::max() : std::chrono::steady_clock::now() + join_timeout();
     std::string problems;
     std::size_t greeted = 0;
     for (const destination& each : options_->to) {
@@ -111,7 +125,8 @@ class remote_ranks {
       relays.spawn(started.relay_errors());
       if (!in_turn && sessions_.size() < options_->to.size()) continue;
       while (greeted < sessions_.size()) {
-        const std::optional<std::string> problem = co_await sessions_[greeted++].await_greeting();
+        const std::optional<std::string> problem =
+            co_await sessions_[greeted++].await_greeting(deadline);
         if (problem) problems += (problems.empty() ? "" : "\nusbrdma: ") + *problem;
       }
     }
@@ -147,13 +162,9 @@ class remote_ranks {
   std::deque<session> sessions_;
 };
 
-}  // namespace
-
-void run(const launch_options& options, const first_rank& local) {
-  std::signal(SIGPIPE, SIG_IGN);
-  std::signal(SIGCHLD, SIG_DFL);
-  const deferred_signals stop;
-  usbrdma::context ctx;
+/// Returns the failure, if any, once every ssh has ended.
+std::exception_ptr run_ranks(usbrdma::context& ctx, const launch_options& options,
+                             const first_rank& local, const deferred_signals& stop) {
   remote_ranks others(ctx, options, stop.original_mask());
   std::exception_ptr failure;
   try {
@@ -164,6 +175,18 @@ void run(const launch_options& options, const first_rank& local) {
     failure = std::current_exception();
   }
   ctx.run(others.await_ends());
+  return failure;
+}
+
+}  // namespace
+
+void run(const launch_options& options, const first_rank& local) {
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGCHLD, SIG_DFL);
+  const deferred_signals stop;  // Before the context, whose threads inherit the mask.
+  usbrdma::context ctx;
+  const std::exception_ptr failure = run_ranks(ctx, options, local, stop);
+  stop.restore();  // The context's end may block.
   if (failure) std::rethrow_exception(failure);
 }
 

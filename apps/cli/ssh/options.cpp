@@ -28,7 +28,8 @@ bool is_ssh_host(std::string_view text) {
     return std::isalnum(static_cast<unsigned char>(letter)) != 0 ||
            std::string_view("._-@:%+").find(letter) != std::string_view::npos;
   };
-  return !text.empty() && !text.starts_with('-') && !text.ends_with('@') &&
+  const std::string_view host = text.substr(text.rfind('@') + 1);
+  return !host.empty() && !host.starts_with('-') && !text.starts_with('-') &&
          std::ranges::all_of(text, is_plain);
 }
 

@@ -11,6 +11,8 @@
 #include <optional>
 #include <string>
 
+#include <usbrdma/core/when.hpp>
+
 #include "protocol.hpp"
 #include "ranks.hpp"
 
@@ -20,6 +22,8 @@ namespace cli::ssh {
 /// on the terminal for a password. What it leaves running, such as a shared connection, is spared.
 class session {
  public:
+  using time_point = std::chrono::steady_clock::time_point;
+
   /// `mask` is the signal mask that ssh starts with.
   session(usbrdma::context& ctx, const launch_options& options, std::string host,
           const sigset_t& mask)
@@ -38,22 +42,10 @@ class session {
   const std::string& host() const { return host_; }
 
   /// Yields what is wrong with the host, or nothing once the same version of the tool has answered.
-  usbrdma::task<std::optional<std::string>> await_greeting() {
-    // A login script may print first, and need not end its last line.
-    for (int lines = 0; lines < 10'000; ++lines) {
-      const std::optional<std::string> line = co_await output_.line();
-      if (!line) {
-        co_await await_end(std::chrono::seconds(5));
-        co_return explain_end();
-      }
-      const std::size_t start = line->find(greeting_start);
-      if (start == std::string::npos) continue;
-      const std::string version = line->substr(start + greeting_start.size());
-      if (version == own_version) co_return std::nullopt;
-      co_return host_ + " has usbrdma " + printable(version) + ", and this machine has " +
-          std::string(own_version) + ". Install the same on both.";
-    }
-    co_return host_ + " prints without end when ssh logs in";
+  usbrdma::task<std::optional<std::string>> await_greeting(time_point deadline) {
+    auto first = co_await usbrdma::when_any(read_greeting(), give_up_at(deadline));
+    if (auto& answer = std::get<0>(first)) co_return std::move(*answer);
+    co_return host_ + " did not start usbrdma within the join timeout. Its login may hang.";
   }
 
   usbrdma::task<> send(const message& fields) { return input_.send(fields); }
@@ -103,6 +95,37 @@ class session {
         output_(ctx, std::move(pipes.output.out)),
         errors_(ctx, std::move(pipes.errors.out)),
         process_(start(pipes, mask)) {}
+
+  usbrdma::task<std::optional<std::string>> read_greeting() {
+    // A login script may print first, and need not end its last line.
+    for (int lines = 0; lines < 10'000; ++lines) {
+      const std::optional<std::string> line = co_await output_.line();
+      if (!line) {
+        co_await await_end(std::chrono::seconds(5));
+        co_return explain_end();
+      }
+      const std::size_t start = line->find(greeting_start);
+      if (start == std::string::npos) continue;
+      const std::string version = line->substr(start + greeting_start.size());
+      if (version == own_version) co_return std::nullopt;
+      co_return host_ + " has usbrdma " + printable(version) + ", and this machine has " +
+          std::string(own_version) + ". Install the same on both.";
+    }
+    co_return host_ + " prints without end when ssh logs in";
+  }
+
+  usbrdma::task<> give_up_at(time_point deadline) const {
+    using std::chrono::steady_clock;
+    time_point notice = steady_clock::now() + std::chrono::seconds(5);
+    // It sleeps first, so that a greeting that has come is read even past the deadline.
+    for (;;) {
+      co_await ctx_->sleep(std::chrono::milliseconds(100));
+      if (steady_clock::now() >= deadline) co_return;
+      if (steady_clock::now() < notice) continue;
+      std::fprintf(stderr, "usbrdma: waiting for %s\n", host_.c_str());
+      notice = time_point::max();
+    }
+  }
 
   /// The one word that a shell reads as `path`, in which only a leading `~/` means anything.
   static std::string shell_word(std::string_view path) {

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include <usbrdma/io/thread_pool.hpp>
 #include <usbrdma/models/detail/cache.hpp>
@@ -72,16 +74,26 @@ class puller : immovable {
         options_(&options),
         excluded_(options.exclude),
         cache_(open_cache(options)),
-        entry_(cache_entry::named(cache_, name_)),
+        entry_(cache_entry::named(cache_, name_, excluded_)),
         locks_(cache_) {}
 
   task<models::cached_model> run() {
     const time_point start = clock::now();
     co_await locks_.acquire(cache_locks::in_use(entry_), cache_locks::mode::shared);
+    co_await disk_.run([this] { examine(); });
+    // Before the lock, so that pulls of one model wait for a silent store together.
+    std::optional<opened_store> opened;
+    if (can_do_without_store()) opened.emplace(co_await attempt(open_store()));
+    const digest seen = record_.fingerprint;
     co_await locks_.acquire(cache_locks::fetching(entry_), cache_locks::mode::exclusive);
     co_await disk_.run([this] { examine(); });
     co_await remember_size();
-    const models::pull_outcome outcome = co_await bring_up_to_date();
+    if (!opened || record_.fingerprint != seen) {
+      // Another pull may have fetched a later version than the one that was listed.
+      if (opened && *opened) co_await opened->value()->leave();
+      opened.emplace(co_await attempt(open_store()));
+    }
+    const models::pull_outcome outcome = co_await bring_up_to_date(*opened);
     co_await disk_.run([this] {
       if (options_->pin) entry_.set_pinned(true);
       entry_.mark_used();
@@ -98,6 +110,8 @@ class puller : immovable {
   }
 
  private:
+  using opened_store = result<std::unique_ptr<store_client>>;
+
   static fs::path open_cache(const models::pull_options& options) {
     const fs::path given = cache_or_default(options.cache);
     make_folders(given);
@@ -141,11 +155,14 @@ class puller : immovable {
     locks_.release(cache_locks::accounting);
   }
 
-  task<std::unique_ptr<store_client>> open_store(bool can_do_without) const {
+  bool is_usable() const { return intact_ && !options_->verify; }
+  bool can_do_without_store() const { return is_usable() && record_.store == address_; }
+
+  task<std::unique_ptr<store_client>> open_store() const {
     open_request request(name_);
     request.excluded = excluded_;
     auto opening = store_client::open(*ctx_, address_, std::move(request), options_->channel);
-    if (!can_do_without) co_return co_await std::move(opening);
+    if (!can_do_without_store()) co_return co_await std::move(opening);
     auto ends = co_await when_any(std::move(opening), store_probe::fail_if_silent(*ctx_, address_));
     co_return std::move(std::get<0>(ends)).value();  // NOLINT(*-unchecked-optional-access)
   }
@@ -160,12 +177,8 @@ class puller : immovable {
                                                " is too old to exclude files: upgrade it"));
   }
 
-  task<models::pull_outcome> bring_up_to_date() {
-    const bool usable =
-        intact_ && !options_->verify && (record_.excluded.empty() || record_.excluded == excluded_);
-    const result<std::unique_ptr<store_client>> opened =
-        co_await attempt(open_store(usable && record_.store == address_));
-    if (means_down(opened.code()) && usable) {
+  task<models::pull_outcome> bring_up_to_date(const opened_store& opened) {
+    if (means_down(opened.code()) && is_usable()) {
       use_offline(opened.error());
       co_return models::pull_outcome::offline;
     }
@@ -175,10 +188,9 @@ class puller : immovable {
       const result<> fetched = co_await attempt(fetch(client));
       if (!fetched) co_await client.leave();
       fetched.value();
-    } else if (record_.store != address_ || record_.name.empty() || record_.excluded != excluded_) {
+    } else if (record_.store != address_ || record_.name.empty()) {
       record_.store = address_;
       record_.name = name_;
-      record_.excluded = excluded_;
       co_await disk_.run([this] { unless_read_only([this] { entry_.write(record_); }); });
     }
     co_await client.leave();
@@ -286,10 +298,12 @@ inline task<cached_model> pull(context& ctx, std::string address, std::string na
 }
 
 /// Lets a model be evicted again. Throws if the cache, or with no path the default, lacks it.
-inline void unpin(const std::filesystem::path& cache, const std::string& name) {
+/// `exclude` has the patterns that it was pulled with.
+inline void unpin(const std::filesystem::path& cache, const std::string& name,
+                  const std::vector<std::string>& exclude = {}) {
   using namespace detail::weights;
   const fs::path folder = cache_or_default(cache);
-  const cache_entry entry = cache_entry::named(folder, model_name(name));
+  const cache_entry entry = cache_entry::named(folder, model_name(name), exclusions(exclude));
   if (!entry.is_recorded()) {
     throw error(std::make_error_code(std::errc::no_such_file_or_directory),
                 detail::concat("the cache ", quote_path(folder), " has no ", detail::quote(name)));

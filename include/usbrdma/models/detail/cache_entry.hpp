@@ -97,10 +97,12 @@ struct cache_record {
 /// no bytes that are not accounted for.
 class cache_entry {
  public:
-  /// All the shards of a split GGUF name one entry.
-  static cache_entry named(const fs::path& cache, std::string name) {
+  /// All the shards of a split GGUF name one entry. Each set of patterns has its own.
+  static cache_entry named(const fs::path& cache, std::string name, const exclusions& excluded) {
     if (const std::optional<shard_name> shard = shard_name::parse(name)) name = shard->sibling(1);
-    const std::uint64_t key = digest_of(name).low;
+    record_writer patterns;
+    if (!excluded.empty()) excluded.write(patterns);
+    const std::uint64_t key = digest_of(concat(name, patterns.data())).low;
     const auto odd = [](char letter) { return !is_label_letter(letter); };
     std::ranges::replace_if(name, odd, '_');
     return {cache / concat(name.substr(0, 100), "-", hex(key)), key};

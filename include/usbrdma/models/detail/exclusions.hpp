@@ -27,6 +27,7 @@ class exclusions {
                   concat("cannot exclude ", quote(each), ": a pattern matches a name, and has at ",
                          "most ", longest, " bytes"));
     }
+    std::ranges::sort(patterns_);  // Their order means nothing.
   }
 
   bool operator==(const exclusions&) const = default;

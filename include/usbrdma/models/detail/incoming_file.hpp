@@ -90,6 +90,14 @@ class incoming_file : immovable {
     ensure(kept_.empty(), "every chunk is in a file before it is renamed");
     if (partial_->status().st_size != size()) resize(size());
     co_await partial_->sync();
+    if (!rename_deferred_) rename_into_place();
+  }
+
+  /// Leaves it to the caller to call `rename_into_place`, once all chunks are settled.
+  void defer_rename() noexcept { rename_deferred_ = true; }
+
+  void rename_into_place() {
+    if (!partial_) return;
     if (::rename(partial_path(path_).c_str(), path_.c_str()) != 0) {
       throw path_failure("replace", path_);
     }
@@ -168,6 +176,7 @@ class incoming_file : immovable {
   std::uint64_t unsettled_;
   std::uint64_t unsynced_ = 0;
   bool syncing_ = false;
+  bool rename_deferred_ = false;
 };
 
 }  // namespace usbrdma::inline USBRDMA_ABI::detail::weights

@@ -17,6 +17,11 @@ inline bool is_same_file(const fs::path& one, const fs::path& other) {
   return fs::equivalent(one, other, absent);
 }
 
+/// Whether two paths are one name in one folder, as a link to the folder makes them.
+inline bool is_same_name(const fs::path& one, const fs::path& other) {
+  return one.filename() == other.filename() && is_same_file(one.parent_path(), other.parent_path());
+}
+
 /// False, with errno set, if it cannot be made.
 inline bool try_link(link_kind kind, const fs::path& file, const fs::path& name) {
   if (kind == link_kind::hard) {

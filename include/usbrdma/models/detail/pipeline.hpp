@@ -168,7 +168,7 @@ class pipeline : immovable {
     thread_pool disk(1);
     for (;;) {
       const entry* unlinked = co_await disk.run([&copy] { return copy.link_aliases(); });
-      if (unlinked == nullptr) co_return;
+      if (unlinked == nullptr) break;
       uncached_file original = copy.open_original();
       const std::uint32_t index = list_->index_of(*unlinked);
       const std::shared_ptr<incoming_file> file = copy.file_at(index);
@@ -176,6 +176,7 @@ class pipeline : immovable {
         co_await copy_chunk(original, *file, chunk_of(*unlinked, index, number), fresh, old);
       }
     }
+    co_await disk.run([&copy] { copy.finish(); });
   }
 
   task<> copy_chunk(uncached_file& from, incoming_file& to, chunk extent, bytes fresh, bytes old) {

@@ -9,6 +9,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -67,7 +68,7 @@ class scanner {
     if (name == ".") return confined.scan(served / name);
     for (const fs::path& part : fs::path(name)) {
       confined.served_as_ /= part;
-      if (rules.unserved.match(confined.served_as_, is_folder(served / confined.served_as_))) {
+      if (confined.is_unserved(confined.served_as_, is_folder(served / confined.served_as_))) {
         throw path_failure("read", served / name, ENOENT);
       }
     }
@@ -83,6 +84,9 @@ class scanner {
   struct item {
     entry listed;
     dev_t device = 0;
+    /// The hash of its canonical path, or zero if it has hard links. Some file systems give
+    /// different files one inode number.
+    std::uint64_t only_path = 0;
     /// The name within the model that a symbolic link makes this one stand for, if any.
     std::string leads_to;
     bool is_blob = false;
@@ -146,7 +150,7 @@ class scanner {
       if (rules_->unserved.match(served_as_.parent_path() / each, false)) {
         throw path_failure("read", result_.folder / each, ENOENT);
       }
-      add_file(each, follow(result_.folder / each).status);
+      add_file(each, follow(result_.folder / each));
     }
   }
 
@@ -171,14 +175,21 @@ class scanner {
     const bool folder = place.is_directory(ignored);
     return is_partial_name(name.filename().native()) ||
            (folder && name.filename() == "lost+found") || rules_->excluded.match(name, folder) ||
-           rules_->unserved.match(served_as_ / name, folder);
+           is_unserved(served_as_ / name, folder);
+  }
+
+  /// A Hugging Face repository also goes by ORG/NAME.
+  bool is_unserved(const fs::path& name, bool folder) const {
+    if (rules_->unserved.match(name, folder)) return true;
+    const std::optional<std::string> id = hugging_face::id_of(name.filename().native());
+    return folder && id && rules_->unserved.match(name.parent_path() / *id, true);
   }
 
   /// `place` is where `name` lies, in a canonical folder.
   void add_any(const fs::path& name, const fs::path& place) {
     const found end = follow(result_.folder / name);
     if (!S_ISDIR(end.status.st_mode)) {
-      item& file = add_file(name, end.status);
+      item& file = add_file(name, end);
       if (place != top_ / name) {
         file.leads_to = place.lexically_relative(top_);
       } else if (end.real != place) {
@@ -200,7 +211,8 @@ class scanner {
     add_folder(name, end.real);
   }
 
-  item& add_file(const std::string& name, const file_status& status) {
+  item& add_file(const std::string& name, const found& end) {
+    const file_status& status = end.status;
     if (!S_ISREG(status.st_mode)) {
       throw error(errc::not_supported,
                   concat(quote_path(result_.folder / name), " is not an ordinary file"));
@@ -209,6 +221,7 @@ class scanner {
         (status.st_mode & S_IXUSR) != 0 ? entry_kind::program : entry_kind::file;
     item& file = add({name, kind, static_cast<std::uint64_t>(status.st_size), stamp_of(status)});
     file.device = status.st_dev;
+    if (status.st_nlink <= 1) file.only_path = digest_of(end.real.native()).low;
     return file;
   }
 
@@ -232,7 +245,7 @@ class scanner {
 
   void find_aliases() {
     manifest& list = result_.list;
-    std::map<std::pair<dev_t, std::uint64_t>, std::uint32_t> first_names;
+    std::map<std::tuple<dev_t, std::uint64_t, std::uint64_t>, std::uint32_t> first_names;
     for (std::uint32_t index = 0; index < list.entries.size(); ++index) {
       entry& file = list.entries[index];
       if (file.is_folder()) continue;
@@ -241,8 +254,8 @@ class scanner {
         file.alias = {list.index_of(*next), link_kind::symbolic};
         continue;
       }
-      const auto [first, is_new] =
-          first_names.try_emplace({items_[index].device, file.stamp}, index);
+      const auto [first, is_new] = first_names.try_emplace(
+          {items_[index].device, file.stamp, items_[index].only_path}, index);
       if (!is_new) file.alias = {first->second, link_kind::hard};
     }
   }

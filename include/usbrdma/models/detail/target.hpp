@@ -12,6 +12,7 @@
 #include <optional>
 #include <set>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include <usbrdma/models/detail/incoming_file.hpp>
@@ -89,6 +90,10 @@ class target {
     latest_ = std::make_shared<incoming_file>(*ctx_, path_of(wanted), wanted,
                                               unsafe_links_.contains(&wanted));
     latest_index_ = index;
+    if (refs_.size() < max_deferred_refs && is_ref(index)) {
+      latest_->defer_rename();
+      refs_.push_back(latest_);
+    }
     return latest_;
   }
 
@@ -99,6 +104,7 @@ class target {
     while (aliases_made_ < aliases_.size()) {
       const auto [name, alias] = aliases_[aliases_made_++];
       const fs::path file = path_of(list_->entries[alias.file]);
+      if (is_same_name(file, path_of(*name))) continue;
       if (!unsafe_links_.contains(name) && is_same_file(file, path_of(*name))) continue;
       if (!replace_with_link(alias.kind, file, path_of(*name))) return name;
     }
@@ -113,6 +119,21 @@ class target {
     return {*ctx_, std::move(opened), path};
   }
 
+  /// Checks the aliases, which are all made, and then renames the refs into place. It blocks.
+  void finish() {
+    for (const auto& [name, alias] : aliases_) {
+      const fs::path path = path_of(*name);
+      const fs::path file = path_of(list_->entries[alias.file]);
+      if (is_same_file(file, path)) continue;
+      const std::optional<file_status> copy = status_of(path, false);
+      if (copy && S_ISREG(copy->st_mode) && std::cmp_equal(copy->st_size, name->size)) continue;
+      throw error(errc::corrupt_data, concat(quote_path(path), " does not lead to ",
+                                             quote_path(file), ". Remove it, and copy again."));
+    }
+    for (const std::shared_ptr<incoming_file>& ref : refs_) ref->rename_into_place();
+    refs_.clear();
+  }
+
   /// Makes the new names durable. It blocks.
   void sync_names() const {
     sync_folder(folder_);
@@ -122,6 +143,19 @@ class target {
   }
 
  private:
+  static constexpr std::size_t max_deferred_refs = 64;  // Each stays open.
+  static constexpr int max_hops = 40;                   // As in Linux.
+
+  /// Whether a file is in a Hugging Face repository's `refs`, and no alias needs it. It names a
+  /// snapshot, whose links must exist first.
+  bool is_ref(std::uint32_t index) const {
+    const entry& file = list_->entries[index];
+    const std::size_t start = concat("/", file.name).find("/refs/");
+    if (file.alias || start == std::string::npos) return false;
+    return list_->find(file.name.substr(0, start) + "snapshots") != nullptr &&
+           std::ranges::none_of(aliases_, [&](auto& each) { return each.second.file == index; });
+  }
+
   void place(const fs::path& path) {
     std::error_code ignored;
     folder_ = path;
@@ -153,6 +187,10 @@ class target {
   /// the files that are sure to be written.
   std::uint64_t inspect() {
     const boundary limit(folder_);
+    folders_.emplace(folder_, nullptr);
+    for (const entry& each : list_->entries) {
+      if (each.is_folder()) folders_.emplace(resolve(path_of(each)), &each);
+    }
     std::int64_t peak = 0;
     std::int64_t growth = 0;
     for (const entry& each : list_->entries) {
@@ -163,7 +201,8 @@ class target {
       if (unsafe) unsafe_links_.insert(&each);
       const std::optional<file_status> old = is_link ? status_of(path, true) : here;
       const mode_t type = each.is_folder() ? S_IFDIR : S_IFREG;
-      if ((old && (old->st_mode & S_IFMT) != type) || (unsafe && each.is_folder())) {
+      if ((old && (old->st_mode & S_IFMT) != type) ||
+          (each.is_folder() && (unsafe || merges_folders(each)))) {
         throw error(std::make_error_code(std::errc::file_exists),
                     concat(quote_path(path), " is in the way: the source has a ",
                            each.is_folder() ? "folder" : "file", " of that name"));
@@ -185,24 +224,44 @@ class target {
     return static_cast<std::uint64_t>(peak);
   }
 
-  /// Whether an existing symbolic link may stay. Nothing is written through a link to a file: the
-  /// link is replaced if the file differs. But the file that it leads to may itself be replaced
-  /// later, so a link that leads into the target stays only if the source has the same link.
-  bool may_stay(const boundary& limit, const fs::path& link, const entry& wanted) {
-    const fs::path next = first_hop(link);
+  static fs::path resolve(const fs::path& path) {
     std::error_code failure;
-    const fs::path end = fs::weakly_canonical(next, failure);
-    if (failure) throw path_failure("follow", link, failure.value());
+    fs::path end = fs::weakly_canonical(path, failure);
+    if (failure) throw path_failure("follow", path, failure.value());
+    return end;
+  }
+
+  /// Whether links here make one folder of this one and another of the source.
+  bool merges_folders(const entry& folder) const {
+    const entry* first = folders_.at(resolve(path_of(folder)));
+    return first == nullptr || first->stamp != folder.stamp;
+  }
+
+  /// The entry that goes to `path`, whose folder is canonical and may lie outside the target.
+  const entry* entry_at(const fs::path& path) const {
+    const auto found = folders_.find(path.parent_path());
+    if (found == folders_.end()) return nullptr;
+    const fs::path folder = found->second == nullptr ? "" : found->second->name;
+    return list_->find((folder / path.filename()).native());
+  }
+
+  /// Whether an existing symbolic link may stay. Nothing is written through a link to a file: the
+  /// link is replaced if the file differs. But any name on its way may itself be replaced later, so
+  /// each one in the target must be the same file at the source. Then the links among them stay
+  /// too.
+  bool may_stay(const boundary& limit, const fs::path& link, const entry& wanted) const {
+    fs::path next = first_hop(link);
+    const fs::path end = resolve(next);
     if (!follow_links_ && !(wanted.is_folder() ? limit.encloses(end) : limit.admits(end))) {
       throw limit.refusal(link);
     }
-    if (!limit.encloses(next) && !limit.encloses(end)) {
-      // Two folders of the source must not become one.
-      return !wanted.is_folder() ||
-             outside_folders_.try_emplace(end, wanted.stamp).first->second == wanted.stamp;
+    for (int hops = 0; hops < max_hops; ++hops, next = first_hop(next)) {
+      const entry* twin = entry_at(next);
+      if (twin != nullptr && twin->stamp != wanted.stamp) return false;
+      if (twin == nullptr && (limit.encloses(next) || limit.encloses(end))) return false;
+      if (std::error_code absent; !fs::is_symlink(next, absent)) return true;
     }
-    const entry* twin = list_->find(next.lexically_relative(folder_).native());
-    return twin != nullptr && twin->stamp == wanted.stamp;
+    return false;
   }
 
   /// A process that was killed keeps its lock until the kernel has ended its last writes.
@@ -239,7 +298,9 @@ class target {
   bool one_at_a_time_ = false;
   std::uint64_t missing_ = 0;
   std::set<const entry*> unsafe_links_;
-  std::map<fs::path, std::uint64_t> outside_folders_;
+  // The first entry that goes to each canonical folder, or null for the top.
+  std::map<fs::path, const entry*> folders_;
+  std::vector<std::shared_ptr<incoming_file>> refs_;
   // Each comes after the one that it leads to.
   std::vector<std::pair<const entry*, alias_of>> aliases_;
   std::size_t aliases_made_ = 0;
