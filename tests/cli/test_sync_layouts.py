@@ -66,6 +66,14 @@ class LayoutTest(RanksTest):
         for _ in range(2):
             self.sync_and_compare("--follow-links")
 
+    def test_room_is_counted_on_the_disk_that_a_file_goes_to(self) -> None:
+        write_noise(self.here / "disk0/w", 4 * MIB)
+        lay_out(self.source, {"current": "m/w", "m": "../disk0"})
+        self.mount(self.paths[1], "tmpfs", "size=1m")
+        (self.here / "disk1").mkdir()
+        lay_out(self.paths[1], {"m": "../disk1"})
+        self.sync_and_compare("--follow-links")
+
     def test_a_ref_changes_only_once_its_snapshot_has_its_links(self) -> None:
         self.source = self.paths[0] = write_repository(self.source, shared=False)
         lay_out(self.paths[1], {"refs/main": b"older"})

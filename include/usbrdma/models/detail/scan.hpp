@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <optional>
 #include <set>
 #include <string>
@@ -89,6 +90,7 @@ class scanner {
     std::uint64_t only_path = 0;
     /// The name within the model that a symbolic link makes this one stand for, if any.
     std::string leads_to;
+    bool is_link = false;
     bool is_blob = false;
   };
 
@@ -190,9 +192,10 @@ class scanner {
     const found end = follow(result_.folder / name);
     if (!S_ISDIR(end.status.st_mode)) {
       item& file = add_file(name, end);
+      file.is_link = end.real != place;
       if (place != top_ / name) {
         file.leads_to = place.lexically_relative(top_);
-      } else if (end.real != place) {
+      } else if (file.is_link) {
         file.leads_to = first_hop(place).lexically_relative(top_);
       }
       file.is_blob = name.parent_path().filename() == "blobs" &&
@@ -246,7 +249,11 @@ class scanner {
   void find_aliases() {
     manifest& list = result_.list;
     std::map<std::tuple<dev_t, std::uint64_t, std::uint64_t>, std::uint32_t> first_names;
-    for (std::uint32_t index = 0; index < list.entries.size(); ++index) {
+    // The contents go to a name that is no symbolic link, where they have one.
+    std::vector<std::uint32_t> order(list.entries.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_partition(order, [this](auto index) { return !items_[index].is_link; });
+    for (const std::uint32_t index : order) {
       entry& file = list.entries[index];
       if (file.is_folder()) continue;
       const entry* next = list.find(items_[index].leads_to);

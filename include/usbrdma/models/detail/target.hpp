@@ -60,7 +60,7 @@ class target {
     folder_ = fs::weakly_canonical(fs::current_path(failure) / folder_, failure);
     if (failure) throw path_failure("examine", path, failure.value());
     if (!folder_.has_filename()) folder_ = folder_.parent_path();
-    check_room(inspect());
+    for (const auto& [device, need] : inspect()) check_room(need);
     make_folders(folder_);
     one_at_a_time_ |= free_space(folder_) < list.bytes() + (list.files() * disk_block);
     for (const entry& each : list.entries) {
@@ -146,6 +146,13 @@ class target {
   static constexpr std::size_t max_deferred_refs = 64;  // Each stays open.
   static constexpr int max_hops = 40;                   // As in Linux.
 
+  /// What the files that are sure to be written take of one file system.
+  struct room {
+    fs::path folder;
+    std::int64_t growth = 0;
+    std::int64_t peak = 0;
+  };
+
   /// Whether a file is in a Hugging Face repository's `refs`, and no alias needs it. It names a
   /// snapshot, whose links must exist first.
   bool is_ref(std::uint32_t index) const {
@@ -183,16 +190,14 @@ class target {
     throw path_failure("write", path);
   }
 
-  /// Checks what is in the way of each entry, and returns the most space that is ever needed for
-  /// the files that are sure to be written.
-  std::uint64_t inspect() {
+  /// Checks what is in the way of each entry, and returns the room needed on each file system.
+  std::map<dev_t, room> inspect() {
     const boundary limit(folder_);
     folders_.emplace(folder_, nullptr);
     for (const entry& each : list_->entries) {
       if (each.is_folder()) folders_.emplace(resolve(path_of(each)), &each);
     }
-    std::int64_t peak = 0;
-    std::int64_t growth = 0;
+    std::map<dev_t, room> needs;
     for (const entry& each : list_->entries) {
       const fs::path path = path_of(each);
       const std::optional<file_status> here = status_of(path, false);
@@ -213,15 +218,17 @@ class target {
       if (partial) wait_for_writer(partial_path(path));
       const bool same_size = old && static_cast<std::uint64_t>(old->st_size) == each.size;
       if (same_size && !partial && !unsafe) continue;
-      check_writable(path.parent_path());
+      const auto [folder, device] = nearest_existing(path.parent_path());
+      if (::access(folder.c_str(), W_OK) != 0) throw path_failure("write to", folder);
       if (each.alias) continue;
       missing_ += each.size;
-      growth += static_cast<std::int64_t>(round_up(each.size, disk_block));
-      if (partial) growth -= partial->st_blocks * 512;
-      peak = std::max(peak, growth);
-      if (old && !is_link && old->st_nlink == 1) growth -= old->st_blocks * 512;
+      room& need = needs.try_emplace(device, room{folder}).first->second;
+      need.growth += static_cast<std::int64_t>(round_up(each.size, disk_block));
+      if (partial) need.growth -= partial->st_blocks * 512;
+      need.peak = std::max(need.peak, need.growth);
+      if (old && !is_link && old->st_nlink == 1) need.growth -= old->st_blocks * 512;
     }
-    return static_cast<std::uint64_t>(peak);
+    return needs;
   }
 
   static fs::path resolve(const fs::path& path) {
@@ -273,22 +280,20 @@ class target {
     }
   }
 
-  static fs::path nearest_existing(fs::path folder) {
-    while (!status_of(folder, true)) folder = folder.parent_path();
-    return folder;
+  static std::pair<fs::path, dev_t> nearest_existing(fs::path folder) {
+    for (;; folder = folder.parent_path()) {
+      if (const auto status = status_of(folder, true)) return {folder, status->st_dev};
+    }
   }
 
-  static void check_writable(const fs::path& folder) {
-    const fs::path existing = nearest_existing(folder);
-    if (::access(existing.c_str(), W_OK) != 0) throw path_failure("write to", existing);
-  }
-
-  void check_room(std::uint64_t needed) const {
-    const std::uint64_t available = free_space(nearest_existing(folder_));
+  void check_room(const room& need) const {
+    const auto needed = static_cast<std::uint64_t>(need.peak);
+    const std::uint64_t available = free_space(need.folder);
     if (needed <= available) return;
-    throw error(std::make_error_code(std::errc::no_space_on_device),
-                concat("not enough space for ", quote_path(path()), ": it needs ",
-                       mebibytes(needed), ", and ", available >> 20, " MiB are free"));
+    throw error(
+        std::make_error_code(std::errc::no_space_on_device),
+        concat("not enough space for ", quote_path(path()), ": it needs ", mebibytes(needed),
+               ", and ", available >> 20, " MiB are free in ", quote_path(need.folder)));
   }
 
   context* ctx_;
