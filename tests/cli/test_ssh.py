@@ -10,7 +10,14 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from model_files import MIB, ModelTest, bytes_stored, whole_chunks_in, write_noise, write_repository
+from model_files import (
+    MIB,
+    ModelTest,
+    bytes_stored,
+    whole_chunks_in,
+    write_noise,
+    write_repository,
+)
 from ssh_hosts import SSHD, ssh_servers
 from tool import PATIENCE, TOOL, Running
 
