@@ -12,6 +12,7 @@
 #include <optional>
 #include <set>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include <usbrdma/models/detail/incoming_file.hpp>
@@ -59,7 +60,7 @@ class target {
     folder_ = fs::weakly_canonical(fs::current_path(failure) / folder_, failure);
     if (failure) throw path_failure("examine", path, failure.value());
     if (!folder_.has_filename()) folder_ = folder_.parent_path();
-    check_room(inspect());
+    for (const auto& [device, need] : inspect()) check_room(need);
     make_folders(folder_);
     one_at_a_time_ |= free_space(folder_) < list.bytes() + (list.files() * disk_block);
     for (const entry& each : list.entries) {
@@ -89,6 +90,10 @@ class target {
     latest_ = std::make_shared<incoming_file>(*ctx_, path_of(wanted), wanted,
                                               unsafe_links_.contains(&wanted));
     latest_index_ = index;
+    if (refs_.size() < max_deferred_refs && is_ref(index)) {
+      latest_->defer_rename();
+      refs_.push_back(latest_);
+    }
     return latest_;
   }
 
@@ -99,6 +104,7 @@ class target {
     while (aliases_made_ < aliases_.size()) {
       const auto [name, alias] = aliases_[aliases_made_++];
       const fs::path file = path_of(list_->entries[alias.file]);
+      if (is_same_name(file, path_of(*name))) continue;
       if (!unsafe_links_.contains(name) && is_same_file(file, path_of(*name))) continue;
       if (!replace_with_link(alias.kind, file, path_of(*name))) return name;
     }
@@ -113,6 +119,21 @@ class target {
     return {*ctx_, std::move(opened), path};
   }
 
+  /// Checks the aliases, which are all made, and then renames the refs into place. It blocks.
+  void finish() {
+    for (const auto& [name, alias] : aliases_) {
+      const fs::path path = path_of(*name);
+      const fs::path file = path_of(list_->entries[alias.file]);
+      if (is_same_file(file, path)) continue;
+      const std::optional<file_status> copy = status_of(path, false);
+      if (copy && S_ISREG(copy->st_mode) && std::cmp_equal(copy->st_size, name->size)) continue;
+      throw error(errc::corrupt_data, concat(quote_path(path), " does not lead to ",
+                                             quote_path(file), ". Remove it, and copy again."));
+    }
+    for (const std::shared_ptr<incoming_file>& ref : refs_) ref->rename_into_place();
+    refs_.clear();
+  }
+
   /// Makes the new names durable. It blocks.
   void sync_names() const {
     sync_folder(folder_);
@@ -122,6 +143,26 @@ class target {
   }
 
  private:
+  static constexpr std::size_t max_deferred_refs = 64;  // Each stays open.
+  static constexpr int max_hops = 40;                   // As in Linux.
+
+  /// What the files that are sure to be written take of one file system.
+  struct room {
+    fs::path folder;
+    std::int64_t growth = 0;
+    std::int64_t peak = 0;
+  };
+
+  /// Whether a file is in a Hugging Face repository's `refs`, and no alias needs it. It names a
+  /// snapshot, whose links must exist first.
+  bool is_ref(std::uint32_t index) const {
+    const entry& file = list_->entries[index];
+    const std::size_t start = concat("/", file.name).find("/refs/");
+    if (file.alias || start == std::string::npos) return false;
+    return list_->find(file.name.substr(0, start) + "snapshots") != nullptr &&
+           std::ranges::none_of(aliases_, [&](auto& each) { return each.second.file == index; });
+  }
+
   void place(const fs::path& path) {
     std::error_code ignored;
     folder_ = path;
@@ -149,12 +190,14 @@ class target {
     throw path_failure("write", path);
   }
 
-  /// Checks what is in the way of each entry, and returns the most space that is ever needed for
-  /// the files that are sure to be written.
-  std::uint64_t inspect() {
+  /// Checks what is in the way of each entry, and returns the room needed on each file system.
+  std::map<dev_t, room> inspect() {
     const boundary limit(folder_);
-    std::int64_t peak = 0;
-    std::int64_t growth = 0;
+    folders_.emplace(folder_, nullptr);
+    for (const entry& each : list_->entries) {
+      if (each.is_folder()) folders_.emplace(resolve(path_of(each)), &each);
+    }
+    std::map<dev_t, room> needs;
     for (const entry& each : list_->entries) {
       const fs::path path = path_of(each);
       const std::optional<file_status> here = status_of(path, false);
@@ -163,7 +206,8 @@ class target {
       if (unsafe) unsafe_links_.insert(&each);
       const std::optional<file_status> old = is_link ? status_of(path, true) : here;
       const mode_t type = each.is_folder() ? S_IFDIR : S_IFREG;
-      if ((old && (old->st_mode & S_IFMT) != type) || (unsafe && each.is_folder())) {
+      if ((old && (old->st_mode & S_IFMT) != type) ||
+          (each.is_folder() && (unsafe || merges_folders(each)))) {
         throw error(std::make_error_code(std::errc::file_exists),
                     concat(quote_path(path), " is in the way: the source has a ",
                            each.is_folder() ? "folder" : "file", " of that name"));
@@ -174,35 +218,57 @@ class target {
       if (partial) wait_for_writer(partial_path(path));
       const bool same_size = old && static_cast<std::uint64_t>(old->st_size) == each.size;
       if (same_size && !partial && !unsafe) continue;
-      check_writable(path.parent_path());
+      const auto [folder, device] = nearest_existing(path.parent_path());
+      if (::access(folder.c_str(), W_OK) != 0) throw path_failure("write to", folder);
       if (each.alias) continue;
       missing_ += each.size;
-      growth += static_cast<std::int64_t>(round_up(each.size, disk_block));
-      if (partial) growth -= partial->st_blocks * 512;
-      peak = std::max(peak, growth);
-      if (old && !is_link && old->st_nlink == 1) growth -= old->st_blocks * 512;
+      room& need = needs.try_emplace(device, room{folder}).first->second;
+      need.growth += static_cast<std::int64_t>(round_up(each.size, disk_block));
+      if (partial) need.growth -= partial->st_blocks * 512;
+      need.peak = std::max(need.peak, need.growth);
+      if (old && !is_link && old->st_nlink == 1) need.growth -= old->st_blocks * 512;
     }
-    return static_cast<std::uint64_t>(peak);
+    return needs;
+  }
+
+  static fs::path resolve(const fs::path& path) {
+    std::error_code failure;
+    fs::path end = fs::weakly_canonical(path, failure);
+    if (failure) throw path_failure("follow", path, failure.value());
+    return end;
+  }
+
+  /// Whether links here make one folder of this one and another of the source.
+  bool merges_folders(const entry& folder) const {
+    const entry* first = folders_.at(resolve(path_of(folder)));
+    return first == nullptr || first->stamp != folder.stamp;
+  }
+
+  /// The entry that goes to `path`, whose folder is canonical and may lie outside the target.
+  const entry* entry_at(const fs::path& path) const {
+    const auto found = folders_.find(path.parent_path());
+    if (found == folders_.end()) return nullptr;
+    const fs::path folder = found->second == nullptr ? "" : found->second->name;
+    return list_->find((folder / path.filename()).native());
   }
 
   /// Whether an existing symbolic link may stay. Nothing is written through a link to a file: the
-  /// link is replaced if the file differs. But the file that it leads to may itself be replaced
-  /// later, so a link that leads into the target stays only if the source has the same link.
-  bool may_stay(const boundary& limit, const fs::path& link, const entry& wanted) {
-    const fs::path next = first_hop(link);
-    std::error_code failure;
-    const fs::path end = fs::weakly_canonical(next, failure);
-    if (failure) throw path_failure("follow", link, failure.value());
+  /// link is replaced if the file differs. But any name on its way may itself be replaced later, so
+  /// each one in the target must be the same file at the source. Then the links among them stay
+  /// too.
+  bool may_stay(const boundary& limit, const fs::path& link, const entry& wanted) const {
+    fs::path next = first_hop(link);
+    const fs::path end = resolve(next);
     if (!follow_links_ && !(wanted.is_folder() ? limit.encloses(end) : limit.admits(end))) {
       throw limit.refusal(link);
     }
-    if (!limit.encloses(next) && !limit.encloses(end)) {
-      // Two folders of the source must not become one.
-      return !wanted.is_folder() ||
-             outside_folders_.try_emplace(end, wanted.stamp).first->second == wanted.stamp;
+    for (int hops = 0; hops < max_hops; ++hops, next = first_hop(next)) {
+      const entry* twin = entry_at(next);
+      if (twin != nullptr && twin->stamp != wanted.stamp) return false;
+      if (twin == nullptr && (limit.encloses(next) || limit.encloses(end))) return false;
+      if (std::error_code absent; !fs::is_symlink(next, absent)) return true;
     }
-    const entry* twin = list_->find(next.lexically_relative(folder_).native());
-    return twin != nullptr && twin->stamp == wanted.stamp;
+    return false;
   }
 
   /// A process that was killed keeps its lock until the kernel has ended its last writes.
@@ -214,22 +280,20 @@ class target {
     }
   }
 
-  static fs::path nearest_existing(fs::path folder) {
-    while (!status_of(folder, true)) folder = folder.parent_path();
-    return folder;
+  static std::pair<fs::path, dev_t> nearest_existing(fs::path folder) {
+    for (;; folder = folder.parent_path()) {
+      if (const auto status = status_of(folder, true)) return {folder, status->st_dev};
+    }
   }
 
-  static void check_writable(const fs::path& folder) {
-    const fs::path existing = nearest_existing(folder);
-    if (::access(existing.c_str(), W_OK) != 0) throw path_failure("write to", existing);
-  }
-
-  void check_room(std::uint64_t needed) const {
-    const std::uint64_t available = free_space(nearest_existing(folder_));
+  void check_room(const room& need) const {
+    const auto needed = static_cast<std::uint64_t>(need.peak);
+    const std::uint64_t available = free_space(need.folder);
     if (needed <= available) return;
-    throw error(std::make_error_code(std::errc::no_space_on_device),
-                concat("not enough space for ", quote_path(path()), ": it needs ",
-                       mebibytes(needed), ", and ", available >> 20, " MiB are free"));
+    throw error(
+        std::make_error_code(std::errc::no_space_on_device),
+        concat("not enough space for ", quote_path(path()), ": it needs ", mebibytes(needed),
+               ", and ", available >> 20, " MiB are free in ", quote_path(need.folder)));
   }
 
   context* ctx_;
@@ -239,7 +303,9 @@ class target {
   bool one_at_a_time_ = false;
   std::uint64_t missing_ = 0;
   std::set<const entry*> unsafe_links_;
-  std::map<fs::path, std::uint64_t> outside_folders_;
+  // The first entry that goes to each canonical folder, or null for the top.
+  std::map<fs::path, const entry*> folders_;
+  std::vector<std::shared_ptr<incoming_file>> refs_;
   // Each comes after the one that it leads to.
   std::vector<std::pair<const entry*, alias_of>> aliases_;
   std::size_t aliases_made_ = 0;
