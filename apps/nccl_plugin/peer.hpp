@@ -39,7 +39,10 @@ class peer : public std::enable_shared_from_this<peer> {
       for (const auto& [id, sender] : senders_) {
         if (!sender->opened) sender->fail(failure);
       }
-      if (status_of(failure) != status::remote_error) channel_.reset();
+      if (status_of(failure) != status::remote_error) {
+        warn(failure.what());
+        channel_.reset();
+      }
     }
     senders_.clear();
     receivers_.clear();
@@ -61,17 +64,22 @@ class peer : public std::enable_shared_from_this<peer> {
     tasks_->spawn(perform(owner.shared_from_this(), work));
   }
 
-  /// A small send is done once it is copied, so this comes before the process may exit. A peer that
-  /// has let one flush time out is not waited for again.
+  /// A small send is done once it is copied, so this comes before the process exits. The peer
+  /// timeout bounds it.
   ur::task<> flush() {
+    const std::shared_ptr<peer> kept = shared_from_this();
+    const ur::result<> flushed = co_await ur::attempt(channel_.flush());
+    warn_unless_arrived(flushed);
+  }
+
+  /// The same for a close, which waits only briefly, and not again until the peer has answered.
+  ur::task<> flush_briefly() {
     const std::shared_ptr<peer> kept = shared_from_this();
     if (is_unresponsive_) co_return;
     const ur::result<> flushed =
         co_await ur::attempt(ur::with_timeout(channel_.flush(), flush_limit));
-    if (flushed || flushed.code() == ur::errc::closed || channel_.peer_has_left()) co_return;
-    is_unresponsive_ = true;
-    warn(
-        (std::string("the last messages may not have arrived: ") + flushed.error().what()).c_str());
+    is_unresponsive_ = flushed.code() == ur::errc::timed_out;
+    warn_unless_arrived(flushed);
   }
 
   /// Cancels a connection's requests, present and future, and lets the far end know.
@@ -112,6 +120,12 @@ class peer : public std::enable_shared_from_this<peer> {
                                 std::uint32_t id) {
     const auto found = ends.find(id);
     return found != ends.end() ? found->second : nullptr;
+  }
+
+  void warn_unless_arrived(const ur::result<>& flushed) const {
+    if (flushed || flushed.code() == ur::errc::closed || channel_.peer_has_left()) return;
+    warn(
+        (std::string("the last messages may not have arrived: ") + flushed.error().what()).c_str());
   }
 
   void on(const control_message& message) {
@@ -214,6 +228,7 @@ class peer : public std::enable_shared_from_this<peer> {
   /// Flushes before it sends `finished`, so that no message arrives after that.
   ur::task<> finish(std::uint32_t id) {
     co_await channel_.flush();
+    is_unresponsive_ = false;
     const control_message last{control_message::kind::finished, id, 0};
     co_await channel_.send_value(last);
   }

@@ -47,7 +47,7 @@ status init(logger log) {
   return guarded([&] {
     const std::lock_guard lock(mutex);
     host_logger = log;
-    if (only_plugin != nullptr) return;
+    if (only_plugin != nullptr && the_plugin().is_usable()) return;
     only_plugin = new plugin_state;
     if (std::atexit([] { guarded([] { the_plugin().flush_at_exit(); }); }) != 0)
       throw std::bad_alloc();

@@ -7,6 +7,7 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 #include <random>
 
 #include "../common/engine_options.hpp"
@@ -43,8 +44,11 @@ class plugin_state {
   /// One pass of the loop, which does not block.
   void make_progress() { ctx_.poll(); }
 
+  /// False in a forked child, which needs a state of its own.
+  bool is_usable() const noexcept { return ::getpid() == process_; }
+
   void flush_at_exit() {
-    if (::getpid() == process_) ctx_.run(manager_.flush_all());
+    if (is_usable()) ctx_.run(manager_.flush_all());
   }
 
   listener* listen(void* handle_bytes) {
@@ -102,20 +106,20 @@ class plugin_state {
 
   void close(connection& end) {
     cancel_requests(end);
-    if (end.side == connection::role::sender) ctx_.run(end.via->flush());
+    if (end.side == connection::role::sender) ctx_.run(end.via->flush_briefly());
     release(std::move(end.hosts_reference));
   }
 
   registration* register_memory(std::span<std::byte> memory) {
     auto made = std::make_unique<registration>();
-    ctx_.post([this, memory, entry = made.get()] { *entry = region_over(memory); });
+    ctx_.run(replace(*made, memory));
     return made.release();
   }
 
   /// The host frees a buffer straight after this, and only then closes the connection.
   void deregister_memory(connection& end, std::unique_ptr<registration> memory) {
     if (end.is_using(memory.get())) cancel_requests(end);
-    ctx_.post([memory = std::move(memory)] {});
+    ctx_.run(replace(*memory, std::nullopt));
   }
 
  private:
@@ -163,6 +167,13 @@ class plugin_state {
     registration shared = known.lock();
     if (!shared) known = shared = std::make_shared<ur::region<std::byte>>(ctx_.adopt(memory));
     return shared;
+  }
+
+  /// It is done before the host's call returns: the host may map other pages at the same address,
+  /// and a transfer must not find the old region.
+  ur::task<> replace(registration& entry, std::optional<std::span<std::byte>> memory) {
+    entry = memory ? region_over(*memory) : nullptr;
+    co_return;
   }
 
   /// The loop ends the wait without needing the peer.

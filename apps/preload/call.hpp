@@ -16,6 +16,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <thread>
 #include <vector>
 
 #include "runtime.hpp"
@@ -93,7 +94,11 @@ class call {
     } catch (const std::system_error& failure) {
       // TCP needs no descriptor to wait, so having none left is no reason to fail.
       if (failure.code() != std::errc::too_many_files_open) throw;
-      return nap(mask) && !request.restarts ? wait_result::interrupted : wait_result::woken;
+      if (!request.restarts) return nap(mask) ? wait_result::interrupted : wait_result::woken;
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      if (has_interrupting_signal()) return wait_result::interrupted;
+      takes_signal(mask);
+      return wait_result::woken;
     }
   }
 
@@ -311,7 +316,8 @@ std::invoke_result_t<Original> make_call(Body body, Original original) {
       result = -EIO;
     }
     // On TCP the thread would vanish with its process, and never see its sockets close.
-    while (runtime::existing() != nullptr && runtime::existing()->is_exiting_elsewhere()) ::pause();
+    while (runtime::existing() != nullptr && runtime::existing()->is_exiting_elsewhere())
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
   errno = saved;
   if (result == not_carried) return original();

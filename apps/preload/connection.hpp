@@ -37,6 +37,7 @@ class connection final : public carried_socket {
   struct stream {
     streams::outbox out;
     std::uint64_t id;
+    std::function<void()> on_last_bytes;  ///< Called before the frame that ends the stream.
     std::function<void()> on_detach;
   };
 
@@ -58,7 +59,7 @@ class connection final : public carried_socket {
     int found = error_ != 0 ? POLLERR : 0;
     if (unread_ > 0) found |= readable;
     if (reading_shut_) found |= readable | POLLRDHUP;
-    if (writing_shut_ || queue_.size() < streams::window) found |= writable;
+    if (writing_shut_ || !is_full()) found |= writable;
     if (reading_shut_ && writing_shut_) found |= POLLHUP;
     return found;
   }
@@ -77,7 +78,7 @@ class connection final : public carried_socket {
     }
     while (data.left() > 0) {
       if (queue_.empty() || queue_.back().size() == streams::frame_size) {
-        if (queue_.size() == streams::window) return EAGAIN;
+        if (is_full()) return EAGAIN;
         queue_.emplace_back(*pool_).resize(sizeof(header));
       }
       frame& last = queue_.back();
@@ -127,6 +128,11 @@ class connection final : public carried_socket {
     send_header(header::kind::credit, received_.take_credit());
   }
 
+  /// Sends the whole queue, and owes the credit for what that exceeds.
+  void flush_all() {
+    for (send_queued(); !queue_.empty(); ++debt_) send_first();
+  }
+
   // What the channel brings.
 
   void attach(stream place) { stream_.emplace(std::move(place)); }
@@ -140,14 +146,16 @@ class connection final : public carried_socket {
   void on_credit(std::uint32_t frames) {
     streams::expect(frames > 0 && frames <= most_unread, "too much credit");
     if (writing_shut_) return;
-    streams::expect(frames <= streams::window - credit_, "too much credit");
-    credit_ += frames;
+    streams::expect(frames <= streams::window + debt_ - credit_, "too much credit");
+    const bool was_full = is_full();
+    const std::uint32_t repaid = std::min(frames, debt_);
+    debt_ -= repaid;
+    credit_ += frames - repaid;
     if (state_ == state::connecting) {
       state_ = state::open;
       was_accepted_ = true;
       return notify();
     }
-    const bool was_full = queue_.size() == streams::window;
     send_queued();
     if (was_full) notify(writable);
   }
@@ -208,6 +216,8 @@ class connection final : public carried_socket {
   /// A window, a send queue, and the end of the stream.
   static constexpr std::uint32_t most_unread = (2 * streams::window) + 1;
 
+  bool is_full() const noexcept { return queue_.size() + debt_ >= streams::window; }
+
   void send_header(header::kind what, std::uint32_t value) {
     stream_->out.send({stream_->id, what, value});
   }
@@ -225,7 +235,8 @@ class connection final : public carried_socket {
   void end_sending() {
     writing_shut_ = true;
     if (stream_) {
-      while (!queue_.empty()) send_first();
+      flush_all();
+      stream_->on_last_bytes();
       send_header(header::kind::data, frames_sent_++);
     }
     if (has_end_of_stream_) end(0);
@@ -233,7 +244,8 @@ class connection final : public carried_socket {
 
   void abort() {
     if (stream_) {
-      while (!queue_.empty()) send_first();
+      flush_all();
+      stream_->on_last_bytes();
       send_header(header::kind::reset, frames_sent_);
     }
     end(ECONNRESET);
@@ -270,6 +282,7 @@ class connection final : public carried_socket {
 
   std::deque<frame> queue_;
   std::uint32_t credit_ = 0;
+  std::uint32_t debt_ = 0;
   std::uint32_t frames_sent_ = 0;
   bool writing_shut_ = false;
 

@@ -27,8 +27,10 @@ inline int note_copy(int original, int copy) noexcept {
   if (copy < 0 || marks::hint(original) == mark::none || !process::owns_marks()) return copy;
   const mark what = marks::hint(original) == mark::epoll ? mark::epoll : marks::of_socket(original);
   if (what == mark::none) return copy;
+  // The loop copies an epoll to wait for it, under the lock, where no `call` may begin.
+  if (what != mark::carried && copy < marks::limit) marks::set(copy, what);
+  if (what != mark::carried) return copy;
   const auto body = [&](call& current) {
-    if (what != mark::carried) return marks::set(copy, what), copy;
     current.locked([&](runtime& shared) {
       if (const auto socket = shared.find(original)) shared.add(copy, socket);
     });

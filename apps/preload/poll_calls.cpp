@@ -4,6 +4,9 @@
 #include <sys/select.h>
 
 #include <array>
+#include <fstream>
+#include <limits>
+#include <string>
 #include <vector>
 
 #include "call.hpp"
@@ -75,7 +78,7 @@ int poll_with(std::span<pollfd> entries, const timespec* timeout, const sigset_t
 class select_sets {
  public:
   select_sets(int count, fd_set* reads, fd_set* writes, fd_set* exceptions) noexcept
-      : count_(needed(count)),
+      : count_(count),
         sets_{{{reads, POLLIN, readable | POLLHUP | POLLERR},
                {writes, POLLOUT, writable | POLLERR},
                {exceptions, POLLPRI, POLLPRI}}} {}
@@ -89,7 +92,8 @@ class select_sets {
 
   ssize_t select(call& current, clock::time_point deadline, const sigset_t* mask) {
     std::vector<pollfd> entries;
-    for (int descriptor = 0; descriptor < count_; ++descriptor) {
+    const int count = count_ > FD_SETSIZE ? std::min(count_, descriptor_table_size()) : count_;
+    for (int descriptor = 0; descriptor < count; ++descriptor) {
       if (const short events = asked_of(descriptor)) entries.push_back({descriptor, events, 0});
     }
     for (;;) {
@@ -119,13 +123,14 @@ class select_sets {
     int means;
   };
 
-  /// Some programs pass their limit on descriptors, and rely on the kernel to read no further than
-  /// those that are open.
-  static int needed(int count) noexcept {
-    const int saved = errno;
-    const bool is_loose = count > FD_SETSIZE && ORIGINAL(fcntl)(count - 1, F_GETFD) < 0;
-    errno = saved;
-    return is_loose ? FD_SETSIZE : count;
+  /// The kernel reads no further than this, and some programs rely on that.
+  static int descriptor_table_size() {
+    std::ifstream status("/proc/self/status");
+    int size = std::numeric_limits<int>::max();
+    for (std::string word; status >> word;) {
+      if (word == "FDSize:" && status >> size) break;
+    }
+    return size;
   }
 
   static fd_mask bit(int descriptor) noexcept {

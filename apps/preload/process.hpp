@@ -41,7 +41,7 @@ class process {
     if (runtime::existing() == nullptr || !owns_marks()) return;
     const auto body = [](call& current) {
       current.locked([](runtime& shared) {
-        shared.flush();
+        shared.set_exiting(true);
         for (session* each : shared.net().sessions) each->deliver();
       });
       const auto is_delivering = [](runtime& shared) {
@@ -51,13 +51,14 @@ class process {
       return 0;
     };
     make_call(body, [] { return 0; });
+    runtime::existing()->set_exiting(false);
   }
 
  private:
   static void at_exit() noexcept {
     // In glibc this only flushes, as `exit` is about to.
     if (has_streams_ && ::fcloseall() != 0) remark("a stream could not be flushed at exit");
-    finish(std::chrono::milliseconds(-1));  // The peer timeout bounds it.
+    finish(std::chrono::years(1));  // The peer timeout bounds it.
   }
 
   static void finish(std::chrono::milliseconds limit) noexcept {

@@ -56,6 +56,11 @@ INTERPOSE(int, execvpe, const char* name, char* const* words, char* const* varia
   return ORIGINAL(execvpe)(name, words, variables);
 }
 
+INTERPOSE(int, fexecve, int file, char* const* words, char* const* variables) {
+  process::before_execve();
+  return ORIGINAL(fexecve)(file, words, variables);
+}
+
 INTERPOSE(int, execv, const char* path, char* const* words) {
   return interposed_execve(path, words, environ);
 }

@@ -126,13 +126,19 @@ class runtime {
   /// Closes every socket as the end of a process does, and waits for at most `limit` until the
   /// peers have what was sent. The standby thread does the work, so a signal handler may call this.
   void finish(std::chrono::milliseconds limit) noexcept {
-    exiting_thread_ = ::pthread_self();
+    set_exiting(true);
     if (::eventfd_write(exit_request_.get(), 1) != 0) return remark("cannot close the connections");
+    const auto deadline = std::chrono::steady_clock::now() + limit;
     pollfd done{exit_answer_.get(), POLLIN, 0};
-    int count = 0;
-    do count = ORIGINAL(poll)(&done, 1, static_cast<int>(limit.count()));
-    while (count < 0 && errno == EINTR);
-    if (count <= 0) remark("leaving before a peer has all that was sent");
+    while (ORIGINAL(poll)(&done, 1, /*milliseconds=*/100) <= 0) {
+      if (std::chrono::steady_clock::now() < deadline) continue;
+      return remark("leaving before a peer has all that was sent");
+    }
+  }
+
+  /// Other threads' calls do not return while this thread is exiting. It takes no lock.
+  void set_exiting(bool is_exiting) noexcept {
+    exiting_thread_ = is_exiting ? ::pthread_self() : pthread_t{};
   }
 
   /// Whether another thread has begun to end the process. It takes no lock.

@@ -71,7 +71,8 @@ class session {
 
   /// `is_delivering` is true from now until the peer has all that has been sent.
   void deliver() {
-    if (can_open() && !std::exchange(is_delivering_, true)) sends_->spawn(await_delivery());
+    for (const auto& [id, each] : connections_) each->flush_all();
+    watch_delivery();
   }
 
   bool is_delivering() const noexcept { return is_delivering_ || !can_open(); }
@@ -109,18 +110,26 @@ class session {
     };
     co_await ur::with_scope(send);
     if (has_ended_) co_return;
-    const ur::result<> flushed = co_await ur::attempt(peer_.flush());
-    if (!flushed && !peer_.peer_has_left()) flushed.value();
-    // The peer has everything, so it loses nothing if this becomes a reset.
+    // The peer has every byte. If it is stopped or cut off, it may see a reset in place of the end
+    // of a stream, which is no reason to hold up an exit.
     const ur::result<> closed =
-        co_await ur::attempt(ur::with_timeout(peer_.close(), std::chrono::seconds(1)));
+        co_await ur::attempt(ur::with_timeout(peer_.close(), std::chrono::seconds(3)));
     if (!closed) peer_.reset();
   }
 
+  void watch_delivery() {
+    has_more_to_deliver_ = true;
+    if (can_open() && !std::exchange(is_delivering_, true)) sends_->spawn(await_delivery());
+  }
+
   ur::task<> await_delivery() {
-    while (pending_.frames > 0) co_await net_->ctx.sleep(std::chrono::milliseconds(1));
-    const ur::result<> flushed = co_await ur::attempt(peer_.flush());
-    if (!flushed && !streams::is_departure(flushed.error())) flushed.value();
+    while (std::exchange(has_more_to_deliver_, false)) {
+      while (pending_.frames > 0) co_await net_->ctx.sleep(std::chrono::milliseconds(1));
+      const ur::result<> flushed = co_await ur::attempt(peer_.flush());
+      if (flushed || peer_.peer_has_left()) continue;
+      remark("the last bytes may not have arrived: " + std::string(flushed.error().what()));
+      break;
+    }
     is_delivering_ = false;
   }
 
@@ -183,10 +192,11 @@ class session {
 
   void attach(const std::shared_ptr<connection>& added, std::uint64_t id) {
     connections_.emplace(id, added);
-    added->attach({out(), id, [this, id] {
-                     connections_.erase(id);
-                     if (!is_wanted_) finish_when_idle();
-                   }});
+    const auto forget = [this, id] {
+      connections_.erase(id);
+      if (!is_wanted_) finish_when_idle();
+    };
+    added->attach({out(), id, [this] { watch_delivery(); }, forget});
   }
 
   void hand_back(const std::shared_ptr<connection>& refused) {
@@ -205,6 +215,7 @@ class session {
   ur::task_queue<std::monostate> finished_{1};  // It holds nothing. Closing it ends the wait.
   bool is_wanted_ = true;
   bool is_delivering_ = false;
+  bool has_more_to_deliver_ = false;
   bool has_ended_ = false;
 };
 

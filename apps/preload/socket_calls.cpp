@@ -150,7 +150,13 @@ INTERPOSE(int, listen, int descriptor, int backlog) {
   if (marks::of_socket(descriptor) != mark::none) {
     return ask(descriptor, [](connection&) { return -EINVAL; }, original);
   }
-  const std::optional<endpoint> local = endpoint::of(descriptor, ORIGINAL(getsockname));
+  std::optional<endpoint> local = endpoint::of(descriptor, ORIGINAL(getsockname));
+  if (local && local->port == 0 && placeholder::is_unused_tcp(descriptor)) {
+    // The port that the kernel picks may be a listed one.
+    const endpoint::socket_address any_port = local->for_family(placeholder::family_of(descriptor));
+    if (::bind(descriptor, any_port.get(), any_port.size) != 0) return -1;
+    local = endpoint::of(descriptor, ORIGINAL(getsockname));
+  }
   if (!is_listed(descriptor, local, __builtin_return_address(0))) return original();
   if (option_of(descriptor, SOL_SOCKET, SO_ACCEPTCONN) == 1) return refuse_inherited();
   if (!placeholder::is_unused_tcp(descriptor)) return original();

@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 
 from cabled import CabledTest, wait_until
 from tool import PATIENCE, Running, ToolTest

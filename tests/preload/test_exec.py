@@ -109,11 +109,18 @@ signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 listener = socket.create_server(("127.0.0.1", 8000))
 print("listening", flush=True)
 signal.sigwait([signal.SIGUSR1])
-for _ in range(4):
-    print(len(listener.accept()[0].makefile("rb").read()))
+for _ in range(5):
+    caller, total = listener.accept()[0], 0
+    try:
+        while data := caller.recv(1 << 20):
+            total += len(data)
+        print(total)
+    except ConnectionResetError:
+        print(total, "and a reset")
 """)
         server.expect("^listening")
         for ending in ("", "os._exit(0)", "server.close(); libc.execlp(b'true', b'true', None)",
+                       "os.execvp('true', ['true'])",
                        "libc.fputs(b'x' * 9, ctypes.c_void_p(libc.fdopen(server.detach(), b'w')))"):
             self.check_ended_well(self.python(f"""
 import ctypes, os, socket
@@ -124,7 +131,7 @@ for _ in range(400):
     server.sendall(bytes(10_000))
 {ending}""").wait(), "")
         server.process.send_signal(signal.SIGUSR1)
-        self.check_ended_well(server.wait(), "listening\n" + "4000000\n" * 3 + "4000009\n")
+        self.check_ended_well(server.wait(), "listening\n" + "4000000\n" * 3 + "4000000 and a reset\n4000009\n")
 
     def test_a_peer_that_is_killed_resets_its_connections(self) -> None:
         server = self.python(ECHO_ONCE + "caller.recv(1)", "127.0.0.1")
@@ -174,9 +181,9 @@ print(len(select.select([server, listener], [], [])[0]), server.recv(100))
 """).wait(), "1 b'late'\n")
 
     def test_exit_shows_other_threads_no_error_and_waits_for_no_idle_peer(self) -> None:
-        server = self.python(ECHO_ONCE + "caller.close(); listener.accept()", "127.0.0.1")
+        server = self.python(ECHO_ONCE + "listener.accept()", "127.0.0.1")
         server.expect("^listening")
-        client = self.python(ASK + """    server.recv(1)
+        client = self.python(ASK + """    still_open = server.dup()
 import ctypes, signal, threading, time
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 threading.Thread(target=socket.create_server(("127.0.0.1", 8005)).accept).start()
