@@ -55,9 +55,13 @@ endif
 # What the tool, the plugin, the examples, the benchmarks and the tests are built with.
 own_dep = get_option('header_only') ? usbrdma_dep : usbrdma_compiled_dep
 
+# pip decides where a wheel's folders go, so there the library of `exec` lies beside the tool.
+preload_dir = get_option(get_option('python') ? 'bindir' : 'libdir')
+
 # A wheel holds the package and the tool, and nothing else.
 if get_option('python')
   subdir('apps/cli')
+  subdir('apps/preload')
   subdir('python')
   subdir_done()
 endif

@@ -31,7 +31,7 @@ struct arguments {
 fs::path find_library() {
   const fs::path folder = fs::canonical("/proc/self/exe").parent_path();
   // Where it is installed, and where it is built.
-  for (const char* place : {USBRDMA_LIBDIR_FROM_BINDIR, "../preload"}) {
+  for (const char* place : {USBRDMA_PRELOAD_FROM_BINDIR, "../preload"}) {
     const fs::path library = (folder / place / "libusbrdma-preload.so").lexically_normal();
     if (!fs::exists(library)) continue;
     if (library.native().find_first_of(" :") == std::string::npos) return library;

@@ -43,10 +43,10 @@ tool_deps = [
 ]
 
 # So that `exec` finds its library in a tree that has been moved.
-libdir_from_bindir = run_command(
+preload_from_bindir = run_command(
   ['realpath', '--no-symlinks', '--canonicalize-missing'],
   ['--relative-to', get_option('prefix') / get_option('bindir')],
-  get_option('prefix') / get_option('libdir'),
+  get_option('prefix') / preload_dir,
   check: true,
 ).stdout().strip()
 
@@ -55,7 +55,7 @@ usbrdma_tool = executable(
   tool_sources,
   cpp_args: [
     '-DUSBRDMA_TOOL_VERSION="@0@"'.format(meson.project_version()),
-    '-DUSBRDMA_LIBDIR_FROM_BINDIR="@0@"'.format(libdir_from_bindir),
+    '-DUSBRDMA_PRELOAD_FROM_BINDIR="@0@"'.format(preload_from_bindir),
   ],
   dependencies: tool_deps,
   install: true,

@@ -11,4 +11,5 @@ preload_library = shared_library(
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
   link_depends: 'exports.map',
   install: true,
+  install_dir: preload_dir,
 )

@@ -55,6 +55,9 @@ class Channels(Case):
         named = 'usbrdma.Options(key_file=os.environ["XDG_CONFIG_HOME"] + "/usbrdma/key")'
         self.script(PAIR.replace("addresses[0]", f"addresses[0], {named}"), XDG_CONFIG_HOME=self.folder)
 
+    def test_the_tool_of_the_wheel_runs_a_program_under_exec(self):
+        self.assertIn("libusbrdma-preload.so", self.finish(self.start(TOOL, "exec", "--", "cat", "/proc/self/maps"))[0])
+
     def test_bad_buffers_and_arguments_raise_and_consume_nothing(self):
         self.near.send(np.ones(4, np.int32), tag=0x1F)
         fixed = np.zeros(4, np.int32)
