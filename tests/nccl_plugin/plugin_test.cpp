@@ -345,6 +345,47 @@ TEST_CASE("small sends to a peer that is cut off end in a remote error") {
   });
 }
 
+TEST_CASE("exit waits for small sends, also after a close has given up on the peer") {
+  if (!test::hosts::available()) return;
+  const test::hosts bed("up open");
+  test::on_two_ranks([&](const test::rank& me) {
+    bed.enter(me.number);
+    const nccl::host net(PLUGIN, 11);
+    test::mesh mesh(net, &me, {1000, 1000});
+    me.barrier();
+    if (me.number == 0) {
+      bed("mute 0");
+      for (test::comm& sender : mesh.out) {
+        sender.start(1000);
+        sender.finish();
+      }
+      mesh.out[0].close();
+      demand(nccl::host::log().find("may not have arrived") != std::string::npos);
+      me.barrier();
+      std::exit(0);
+    }
+    me.barrier();
+    bed("plug 0");
+    mesh.in[1].start(1000);
+    mesh.in[1].finish();
+  });
+}
+
+TEST_CASE("a forked child that calls init gets a plugin of its own") {
+  // TSan ends a process that starts a thread after such a fork.
+  if (::dlsym(RTLD_DEFAULT, "__tsan_init") != nullptr) return;
+  test::on_two_ranks([](const test::rank& /*me*/) {
+    const nccl::host net(PLUGIN, 11);
+    test::mesh mesh(net, nullptr, {100'000});
+    test::child_process child([] {
+      const nccl::host own(PLUGIN, 11);
+      test::mesh(own, nullptr, {100'000}).exchange(20);
+    });
+    demand(child.wait() == 0);
+    mesh.exchange(20);
+  });
+}
+
 TEST_CASE("a bad handle fails that connection alone") {
   on_one_machine([](const test::rank& me, const nccl::host& net) {
     test::mesh mesh(net, &me, {1000});
