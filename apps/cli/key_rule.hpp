@@ -27,7 +27,7 @@ inline bool is_loopback(std::string_view addresses) {
 inline void add_no_key_flag(CLI::App& command, bool& no_key = no_key_given) {
   command.add_flag_callback(
       "--no-key", [&no_key] { no_key = no_key_given = true; },
-      "Do without ~/.config/usbrdma/key, even beyond loopback");
+      "Do without ~/.config/usbrdma/key, so that anyone may connect");
 }
 
 /// Call it before listening beyond loopback.

@@ -29,9 +29,12 @@ class user_rendezvous final : public rendezvous {
         co_await attempt(with_timeout(std::move(steps), deadline_ - clock::now()));
     if (outcome) co_return;
     if (outcome.code() == errc::timed_out && clock::now() >= deadline_) {
-      throw error(errc::timed_out,
-                  concat("join: not every rank ", rounds_ == 0 ? "arrived" : "finished connecting",
-                         " within ", self_->timeout));
+      throw error(
+          errc::timed_out,
+          concat("join: not every rank ", rounds_ == 0 ? "arrived" : "finished connecting",
+                 " within ", self_->timeout,
+                 rounds_ == 0 ? ""
+                              : ". Behind a firewall, set USBRDMA_PORTS to ports that it admits"));
     }
     if (is_in_round_ || outcome.code() == errc::cancelled) outcome.value();
     const error own(outcome.code(),
