@@ -70,3 +70,24 @@ TEST_CASE("a forked child can make a context, and aborts if it runs its parent's
   CHECK(bad.wait() == 128 + SIGABRT);
   ctx.run(ctx.sleep(1ms));
 }
+
+TEST_CASE("the port of a killed process is free at once") {
+  // io_uring lets go of a socket after a time that varies, so one round may not show it.
+  for (int round = 0; round < 30; ++round) {
+    const test::line_pipe lines;
+    test::child_process child([&] {
+      ur::context ctx;
+      ur::acceptor listening(ctx, "127.0.0.1:0");
+      const auto announce = [&]() -> ur::task<> {
+        co_await ctx.sleep(1ms);
+        lines.put(listening.address());
+      };
+      ctx.run(ur::when_all(listening.accept(), announce()));
+    });
+    const std::string address = lines.get();
+    child.signal(SIGKILL);
+    REQUIRE(child.wait() == 128 + SIGKILL);
+    ur::context ctx;
+    REQUIRE_NOTHROW(ur::acceptor(ctx, address));
+  }
+}

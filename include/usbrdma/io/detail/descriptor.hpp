@@ -2,6 +2,7 @@
 
 // An owning handle for a file descriptor.
 
+#include <sys/epoll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -73,6 +74,11 @@ inline std::string read_to_end(const descriptor& file, std::size_t most, std::st
     if (count > 0) text.append(block.data(), static_cast<std::size_t>(count));
   }
   return text;
+}
+
+inline descriptor open_epoll() {
+  return descriptor::closed_on_fork(
+      [] { return check(::epoll_create1(EPOLL_CLOEXEC), "epoll_create1"); });
 }
 
 /// Accepts a connection on a non-blocking socket. If the result is empty, see `errno`.

@@ -81,7 +81,7 @@ acceptor::acceptor(context& ctx, std::string_view address) : state_(std::make_sh
           return detail::listen_at(found[0].with_port(port));
         };
         const std::uint16_t given = found[0].port();
-        own->listening = std::make_shared<detail::pollable>(
+        own->listening = detail::pollable::listening(
             *own->loop, given != 0 ? open(given) : detail::port_picker().open_at_free_port(open));
         own->listening->inherit_on_fork();
       });

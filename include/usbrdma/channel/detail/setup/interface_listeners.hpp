@@ -131,7 +131,7 @@ class interface_listeners {
         throw system_failure(number, concat("cannot bind to ", address.text()));
       check(::listen(socket.get(), SOMAXCONN), "listen");
     }
-    return std::make_shared<pollable>(ordinary.loop(), std::move(socket));
+    return pollable::listening(ordinary.loop(), std::move(socket));
   }
 
   callers expected_;

@@ -48,7 +48,7 @@ class listen_sockets {
     descriptor socket = listen_at(address);
     avoid_pacing(socket.get());
     addresses_[index] = local_address_of(socket.get());
-    sockets_[index] = std::make_shared<pollable>(loop, std::move(socket));
+    sockets_[index] = pollable::listening(loop, std::move(socket));
     return addresses_[index].port();
   }
 

@@ -118,6 +118,9 @@ class backend : immovable {
   /// once.
   virtual void remove(interest& watched) noexcept = 0;
 
+  /// Whether an armed descriptor stays open for some milliseconds after the process has ended.
+  virtual bool closes_late() const noexcept { return false; }
+
   /// False if this backend cannot do file I/O.
   virtual bool submit(file_request& request) noexcept = 0;
 

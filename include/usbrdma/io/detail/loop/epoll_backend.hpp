@@ -17,10 +17,6 @@ namespace usbrdma::inline USBRDMA_ABI::detail {
 /// does.
 class epoll_backend final : public backend {
  public:
-  epoll_backend()
-      : epoll_(descriptor::closed_on_fork(
-            [] { return check(::epoll_create1(EPOLL_CLOEXEC), "epoll_create1"); })) {}
-
   void arm(interest& watched, direction /*way*/) noexcept override {
     const bool known = watched.token != 0;
     if (!known) watched.token = interests_.add(watched);
@@ -88,7 +84,7 @@ class epoll_backend final : public backend {
     }
   }
 
-  descriptor epoll_;
+  descriptor epoll_ = open_epoll();
   token_table<interest> interests_;
   unsigned polls_ = 0;
 };

@@ -2,7 +2,10 @@
 
 // Lets coroutines wait until a descriptor is readable or writable.
 
+#include <sys/epoll.h>
+
 #include <array>
+#include <memory>
 #include <optional>
 
 #include <usbrdma/core/detail/signal.hpp>
@@ -33,6 +36,18 @@ class pollable final : readiness_listener {
         batch_(&loop.service<socket_batch>()),
         owned_(std::move(owned)) {
     watch_.emplace(loop, owned_.get(), static_cast<readiness_listener&>(*this));
+  }
+
+  /// For a listening socket, whose port must be free as soon as the process has ended. Where the
+  /// backend would close it late, that watches an epoll, which does not keep its members open.
+  [[gnu::cold]] static std::shared_ptr<pollable> listening(event_loop& loop, descriptor socket) {
+    auto made = std::make_shared<pollable>(loop, std::move(socket));
+    if (!loop.kernel().closes_late()) return made;
+    made->epoll_ = open_epoll();
+    epoll_event event{.events = EPOLLIN, .data = {}};
+    check(::epoll_ctl(made->epoll_.get(), EPOLL_CTL_ADD, made->owned_.get(), &event), "epoll_ctl");
+    made->watch_.emplace(loop, made->epoll_.get(), static_cast<readiness_listener&>(*made));
+    return made;
   }
 
   event_loop& loop() const noexcept { return *loop_; }
@@ -82,6 +97,7 @@ class pollable final : readiness_listener {
   /// Gives up the descriptor. Whoever waits for it is cancelled.
   descriptor release() noexcept {
     watch_.reset();
+    epoll_ = {};
     flush_sends();
     for (operation_list& way : operations_) {
       while (pending_operation* pending = way.pop_front()) pending->on_release();
@@ -110,6 +126,7 @@ class pollable final : readiness_listener {
   shared_loop_lock lock_;  // Once released, this object may outlive the loop.
   socket_batch* batch_;
   descriptor owned_;
+  descriptor epoll_;  // See `listening`.
   std::optional<watch> watch_;
   std::array<signal, 2> waiting_;
   std::array<operation_list, 2> operations_;

@@ -58,6 +58,9 @@ class uring_backend final : public backend {
     if (watched.armed(direction::in) || watched.armed(direction::out)) enter();
   }
 
+  // The kernel takes a ring apart in the background.
+  bool closes_late() const noexcept override { return true; }
+
   bool submit(file_request& request) noexcept override {
     request.token = files_.add(request) | file_event;
     const auto size = static_cast<unsigned>(request.buffer.size());
