@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,8 @@ PATIENCE = int(os.environ.get("USBRDMA_TEST_PATIENCE", 300))
 SEED = int(os.environ.get("USBRDMA_TEST_SEED") or secrets.randbelow(10**9))
 
 os.environ["XDG_CONFIG_HOME"] = os.devnull  # Hides the default key of whoever runs the tests.
+# A shell's background job ignores SIGINT, and the jobs that test Ctrl-C would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 print(f"USBRDMA_TEST_SEED={SEED}", flush=True)
 
 
