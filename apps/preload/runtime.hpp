@@ -84,7 +84,7 @@ class runtime {
 
   /// If that was the socket's last descriptor, this closes the socket and returns it.
   std::shared_ptr<carried_socket> remove(int descriptor, bool reset) {
-    const std::shared_ptr<carried_socket> socket = find(descriptor);
+    std::shared_ptr<carried_socket> socket = find(descriptor);
     if (!socket || !unlist(descriptor)) return nullptr;
     epolls_.remove(*socket, /*hand_back=*/false);
     socket->close(reset);

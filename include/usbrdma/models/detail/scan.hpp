@@ -252,7 +252,8 @@ class scanner {
     // The contents go to a name that is no symbolic link, where they have one.
     std::vector<std::uint32_t> order(list.entries.size());
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_partition(order, [this](auto index) { return !items_[index].is_link; });
+    std::ranges::sort(order, {},
+                      [this](auto index) { return std::pair(items_[index].is_link, index); });
     for (const std::uint32_t index : order) {
       entry& file = list.entries[index];
       if (file.is_folder()) continue;

@@ -67,7 +67,9 @@ class target {
       if (each.is_folder()) make_folders(path_of(each));
       if (each.alias) aliases_.emplace_back(&each, *each.alias);
     }
-    std::ranges::stable_sort(aliases_, {}, [&](auto& each) { return list.depth_of(*each.first); });
+    std::ranges::sort(aliases_, {}, [&](auto& each) {
+      return std::pair(list.depth_of(*each.first), each.first);
+    });
   }
 
   /// The folder, or the file that was named.
