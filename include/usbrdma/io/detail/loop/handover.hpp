@@ -89,7 +89,7 @@ class handover : immovable {
   bool poll() noexcept {
     const bool worked = host_->poll();
     // A caller that always finds work does not call often enough to keep up.
-    if (!worked) take_from_standby();
+    if (!worked) take_from_standby(allowed_delay());
     admit_queued();
     return worked;
   }
@@ -173,7 +173,7 @@ class handover : immovable {
 
   void drive(waiter& self, typename Host::idle_time& idle, time_point deadline) noexcept {
     const std::optional<time_point> until = host_->spin(idle);
-    take_from_standby();
+    take_from_standby(idle_delay);
     if (!until) return admit_queued();
     driver_ = nullptr;
     if (sleeper_ != nullptr) {
@@ -208,17 +208,19 @@ class handover : immovable {
     if (driver_ != nullptr) return;
     if (sleeper_ != nullptr) return wake(*sleeper_);
     if (!waiters_.empty()) return wake(*waiters_.front());
-    const time_point due = host_->now() + (unfinished_ != 0 ? busy_delay : idle_delay);
+    const time_point due = host_->now() + allowed_delay();
     if (due < alarm_) set_alarm(due);
   }
 
+  duration allowed_delay() const noexcept { return unfinished_ != 0 ? busy_delay : idle_delay; }
+
   /// Setting the alarm is a system call, so it is postponed only twice in each `busy_delay`.
-  void take_from_standby() noexcept {
+  void take_from_standby(duration delay) noexcept {
     standby_drives_ = false;
     const time_point now = host_->now();
     if (now < next_postponement_) return;
     next_postponement_ = now + (busy_delay / 2);
-    set_alarm(now + idle_delay);
+    set_alarm(now + delay);
   }
 
   void set_alarm(time_point due) noexcept {
