@@ -17,8 +17,10 @@ class sender final : transfer_owner, immovable {
 
   void submit(request& send) {
     if (send.urgency == priority::urgent) core_->stripes.note_urgency();
-    if (waiting_.empty() && try_start(send)) return core_->stripes.try_send_inline();
-    enqueue(send);
+    if (!waiting_.empty() || !try_start(send)) return enqueue(send);
+    // The offer of a pushed message waits for the pump, and shares a system call with its bytes.
+    const bool is_pushed = send.where == request::stage::moving && find(send.offer_id)->unconfirmed;
+    if (!is_pushed) core_->stripes.try_send_inline();
   }
 
   /// Leaves a send for the next pump. Unlike `submit`, this is safe while a session delivers.
