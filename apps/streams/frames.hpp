@@ -40,13 +40,18 @@ inline constexpr std::size_t small_frame = (32 << 10) + sizeof(header);
 inline constexpr ur::tag small_tag(1);
 inline constexpr ur::tag large_tag(2);
 
+/// Where a frame starts in its buffer, so that the payload starts on a cache line. On AMD's Zen 3,
+/// `memcpy` takes 16 times as long if its target lies 1 to 31 bytes further into a page than its
+/// source, as a payload that followed the header at the start of a page would for aligned data.
+inline constexpr std::size_t frame_offset = 64 - sizeof(header);
+
 /// Keeps some buffers for the next frames, so that an RDMA device registers each only once.
 class frame_pool {
  public:
   explicit frame_pool(ur::context& ctx) : ctx_(&ctx) { spare_.reserve(most_spare); }
 
   ur::region<std::byte> take() {
-    if (spare_.empty()) return ctx_->allocate<std::byte>(frame_size);
+    if (spare_.empty()) return ctx_->allocate<std::byte>(frame_offset + frame_size);
     ur::region<std::byte> last = std::move(spare_.back());
     spare_.pop_back();
     return last;
@@ -77,18 +82,18 @@ class frame {
     if (pool_ != nullptr) pool_->give_back(std::move(memory_));
   }
 
-  std::span<std::byte> bytes() noexcept { return {memory_.data(), size_}; }
+  std::span<std::byte> bytes() noexcept { return {memory_.data() + frame_offset, size_}; }
   std::span<std::byte> payload() noexcept { return bytes().subspan(sizeof(header)); }
   std::size_t size() const noexcept { return size_; }
   void resize(std::size_t size) noexcept { size_ = size; }
 
   header head() const noexcept {
     header found;
-    std::memcpy(&found, memory_.data(), sizeof found);
+    std::memcpy(&found, memory_.data() + frame_offset, sizeof found);
     return found;
   }
 
-  void set_head(const header& value) noexcept { std::memcpy(memory_.data(), &value, sizeof value); }
+  void set_head(const header& value) noexcept { std::memcpy(bytes().data(), &value, sizeof value); }
 
  private:
   frame_pool* pool_;
