@@ -150,6 +150,7 @@ TEST_CASE("where only arp_ignore can help, a lane stays up, with one warning and
   test::warnings logged;
   test::traffic run(bed, test::patient_meeting());
   CHECK(test::becomes_true([&] { return logged.count("arp_ignore=1") > 0; }));
+  REQUIRE(run.flows(1));  // The warning comes during `connect`, which needs that cable to the end.
   bed("delete 0");
   CHECK(run.flows());
   CHECK(stops_dialling(bed));
