@@ -48,5 +48,8 @@ class Units(ToolTest):
         self.start(*self.command("serve"), env=user, prefix=at_home).expect("serving models on 0.0.0.0:7480")
 
     def test_the_worker_runs_under_exec(self) -> None:
-        shown = self.succeeds(*self.command("exec", COMMAND="printenv LD_PRELOAD", OPTIONS="--no-key"))
-        self.assertIn("libusbrdma-preload.so", shown)
+        # The worker is the tool, since a library with a sanitizer needs a program that has it too.
+        command = self.command("exec", COMMAND=f"{TOOL} --version", OPTIONS="--no-key")
+        done = self.start(*command, env={"LD_DEBUG": "libs"}).wait()
+        self.assertEqual(done.returncode, 0, done.stderr)
+        self.assertRegex(done.stderr, "calling init: .*libusbrdma-preload.so")
