@@ -106,3 +106,25 @@ TEST_CASE("when no lane is left, the dialled address is tried wherever it is now
   CHECK(test::comes_to_join(run, "cable1", "cable1"));
   run.finish();
 }
+
+TEST_CASE("cables that go and return leave no heartbeat connections behind") {
+  if (!test::hosts::available()) return;
+  const test::hosts bed("up 1gbit 1gbit 1gbit");
+  test::traffic run(bed, test::patient_meeting());
+  const auto has_three_lanes = [&] { return test::lanes_up(run) == 3; };
+  // While both are out, the link-local address at the far end of one is tried from the other.
+  for (int turn = 0; turn < 3; ++turn) {
+    REQUIRE(test::becomes_true(has_three_lanes));
+    bed("mute 1");
+    bed("pull 2");
+    std::this_thread::sleep_for(1500ms);
+    bed("plug 1");
+    bed("plug 2");
+  }
+  REQUIRE(test::becomes_true(has_three_lanes));
+  // A lane and a heartbeat connection on each cable, and the standby.
+  CHECK(test::becomes_true([&] {
+    return std::ranges::count(bed("exec 0 ss --no-header --tcp state established"), '\n') <= 7;
+  }));
+  run.finish();
+}

@@ -180,7 +180,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
       if (remote_.take_change()) reroute(true);
       if (outcome) routes_.close_replaced_lanes();
     }
-    routes_.all().remove_if([&](const route& each) { return &each == &way; });
+    routes_.remove(way);
     channel_->changed().notify_all();
   }
 

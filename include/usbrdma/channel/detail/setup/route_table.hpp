@@ -79,6 +79,13 @@ class route_table {
            (has_been_up(way) && std::ranges::none_of(routes_, takes_over));
   }
 
+  /// Its heartbeat connection may survive, so a later route between the same ends takes that over.
+  [[gnu::cold]] void remove(const route& way) {
+    std::erase_if(removed_, [](const route& each) { return each.heartbeat.expired(); });
+    if (!way.heartbeat.expired()) removed_.push_back(way);
+    routes_.remove_if([&](const route& each) { return &each == &way; });
+  }
+
   /// Whether to dial a route that has no lane.
   bool is_wanted(const route& way) const noexcept {
     if (way.was_given) return needs_own_lane(way);
@@ -154,7 +161,10 @@ class route_table {
         route* known = find(ends);
         if (known == nullptr && routes_.size() >= (ends.likely ? max_routes : max_routes / 2))
           continue;
-        if (known == nullptr) fresh.push_back(known = &routes_.emplace_back());
+        if (known == nullptr) {
+          fresh.push_back(known = &routes_.emplace_back());
+          known->heartbeat = take_heartbeat_left_at(ends);
+        }
         if (each.kind == control_kind) known->ways = control_transport::ways_for(ends);
         if (known->ends.local != ends.local || known->ends.remote != ends.remote) {
           known->mtu = 0;
@@ -314,6 +324,14 @@ class route_table {
     return at == routes_.end() ? nullptr : &*at;
   }
 
+  std::weak_ptr<const heartbeat_connection> take_heartbeat_left_at(const pairing& ends) noexcept {
+    for (route& each : removed_) {
+      if (same_places(each.ends, ends) && !each.heartbeat.expired())
+        return std::exchange(each.heartbeat, {});
+    }
+    return {};
+  }
+
   static std::vector<endpoint> of_kind(std::vector<endpoint> ends, lane_kind kind) {
     std::erase_if(ends, [kind](const endpoint& end) { return end.kind != kind; });
     return ends;
@@ -338,6 +356,7 @@ class route_table {
 
   connection* channel_;
   std::list<route> routes_;
+  std::list<route> removed_;
   std::uint32_t given_count_ = 0;
 };
 
