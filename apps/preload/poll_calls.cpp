@@ -5,7 +5,6 @@
 
 #include <array>
 #include <fstream>
-#include <limits>
 #include <string>
 #include <vector>
 
@@ -92,7 +91,7 @@ class select_sets {
 
   ssize_t select(call& current, clock::time_point deadline, const sigset_t* mask) {
     std::vector<pollfd> entries;
-    const int count = count_ > FD_SETSIZE ? std::min(count_, descriptor_table_size()) : count_;
+    const int count = count_to_read();
     for (int descriptor = 0; descriptor < count; ++descriptor) {
       if (const short events = asked_of(descriptor)) entries.push_back({descriptor, events, 0});
     }
@@ -123,14 +122,16 @@ class select_sets {
     int means;
   };
 
-  /// The kernel reads no further than this, and some programs rely on that.
-  static int descriptor_table_size() {
+  /// The kernel reads no further than its table of descriptors reaches. Some programs rely on that,
+  /// and pass their limit on descriptors with sets of the usual size.
+  int count_to_read() const {
+    if (count_ <= FD_SETSIZE || ORIGINAL(fcntl)(count_ - 1, F_GETFD) >= 0) return count_;
     std::ifstream status("/proc/self/status");
-    int size = std::numeric_limits<int>::max();
+    int table_size = FD_SETSIZE;
     for (std::string word; status >> word;) {
-      if (word == "FDSize:" && status >> size) break;
+      if (word == "FDSize:" && status >> table_size) break;
     }
-    return size;
+    return std::min(count_, table_size);
   }
 
   static fd_mask bit(int descriptor) noexcept {

@@ -180,6 +180,18 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
 print(len(select.select([server, listener], [], [])[0]), server.recv(100))
 """).wait(), "1 b'late'\n")
 
+    def test_select_reads_no_further_than_its_set_when_given_the_descriptor_limit(self) -> None:
+        self.check_ended_well(self.python(CONNECTED + """
+import ctypes, resource
+client.send(b"x")
+def count_ready():
+    set_and_what_follows = (1 << server.fileno()).to_bytes(128, "little") + b"\\xff" * 3968
+    return ctypes.CDLL(None).select(32768, ctypes.create_string_buffer(set_and_what_follows), None, None, None)
+print(count_ready())
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))  # Now /proc cannot be read.
+print(count_ready())
+""").wait(), "1\n1\n")
+
     def test_exit_shows_other_threads_no_error_and_waits_for_no_idle_peer(self) -> None:
         server = self.python(ECHO_ONCE + "listener.accept()", "127.0.0.1")
         server.expect("^listening")
