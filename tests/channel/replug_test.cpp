@@ -107,6 +107,25 @@ TEST_CASE("when no lane is left, the dialled address is tried wherever it is now
   run.finish();
 }
 
+TEST_CASE("an interface that returns under its old name gets a new heartbeat connection") {
+  if (!test::hosts::available()) return;
+  const test::hosts bed("hosts 2");
+  plug_as(bed, 0, "usb0", "usb0");
+  test::traffic run(bed, test::patient_meeting());
+  REQUIRE(run.flows(1));
+  for (const std::string name : {"usb1", "usb1", "other", "usb1"}) {
+    plug_as(bed, 1, name, name);
+    // The connections of a deleted interface stay for the peer timeout, but no name matches them.
+    const auto has_lane_and_heartbeat = [&] {
+      const std::string found = bed("exec 0 ss --no-header --tcp state established dev " + name);
+      return std::ranges::count(found, '\n') == 2;
+    };
+    REQUIRE(test::becomes_true(has_lane_and_heartbeat));
+    test::ip(bed, 0, "link delete " + name);
+  }
+  run.finish();
+}
+
 TEST_CASE("cables that go and return leave no heartbeat connections behind") {
   if (!test::hosts::available()) return;
   const test::hosts bed("up 1gbit 1gbit 1gbit");

@@ -72,7 +72,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
     if (way.ways.empty()) return false;
     // The loopback cannot be unplugged, so one heartbeat connection serves all its routes.
     if (way.ways.front().to.is_loopback()) return !channel_->heartbeats().has_active();
-    const auto entry = way.heartbeat.lock();
+    const auto entry = way.heartbeat.connection.lock();
     return !(entry && entry->is_alive());
   }
 
@@ -153,6 +153,7 @@ class lane_connector : public std::enable_shared_from_this<lane_connector>, immo
     time_point opened = clock::now();
     std::uint64_t changes_seen = changes_;
     while (routes_.is_kept(way)) {
+      routes_.check_heartbeat(way);
       if (routes_.is_open(way) ? !lacks_heartbeat(way) : !routes_.is_wanted(way)) {
         if (!routes_.waits_for_others(way)) mark_tried(way);
         co_await channel_->changed().wait();

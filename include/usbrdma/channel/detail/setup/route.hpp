@@ -2,6 +2,8 @@
 
 // A route to the peer, and the opening of a lane or a heartbeat connection on it.
 
+#include <net/if.h>
+
 #include <algorithm>
 #include <memory>
 #include <string>
@@ -25,12 +27,24 @@ struct peer_ports {
 /// Why only a system setting can mend a route.
 enum class setting_fault : std::uint8_t { none, arp_flux, reverse_path_filter };
 
+struct route_heartbeat {
+  std::weak_ptr<const heartbeat_connection> connection;
+  /// The interface that it is bound to, whose name may since have passed to another.
+  unsigned interface_index = 0;
+  std::uint32_t checked_session = 0;
+};
+
 /// A pairing that the connecting side tries to keep a lane on.
 struct route {
   bool is_failing() const noexcept { return failing_since != never; }
   bool is_exclusive() const noexcept { return traits_of(ends.local.kind).exclusive_ends; }
 
   bool is_found_interface() const noexcept { return !was_given && !ways.empty(); }
+
+  /// Of the interface that has the route's name now. Zero if there is none.
+  [[gnu::cold]] unsigned interface_index() const noexcept {
+    return ways.empty() ? 0 : ::if_nametoindex(ways.front().interface.c_str());
+  }
 
   /// Whether both lead to one address of the peer.
   bool shares_address_with(const route& other) const noexcept {
@@ -64,7 +78,7 @@ struct route {
   unsigned mtu = 0;
 
   std::string last_failure;
-  std::weak_ptr<const heartbeat_connection> heartbeat;
+  route_heartbeat heartbeat;
 };
 
 /// Opens the further connections of a channel, for lanes and for heartbeats.
@@ -110,9 +124,11 @@ class route_opener {
   [[gnu::cold]] task<> open_heartbeat(route& path) {
     const record_writer request = request_for(purpose::heartbeat, path.ends);
     unsigned mtu = least_mtu;
+    const unsigned index = path.interface_index();
     const joined accepted = co_await join(path, path.ways, request.data(), mtu);
-    path.heartbeat = channel_->heartbeats().add(accepted.records.socket()->release(),
-                                                heartbeat_role::active, accepted.path);
+    path.heartbeat = {channel_->heartbeats().add(accepted.records.socket()->release(),
+                                                 heartbeat_role::active, accepted.path),
+                      index};
   }
 
  private:

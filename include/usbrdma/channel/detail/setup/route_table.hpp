@@ -81,9 +81,17 @@ class route_table {
 
   /// Its heartbeat connection may survive, so a later route between the same ends takes that over.
   [[gnu::cold]] void remove(const route& way) {
-    std::erase_if(removed_, [](const route& each) { return each.heartbeat.expired(); });
-    if (!way.heartbeat.expired()) removed_.push_back(way);
+    std::erase_if(removed_, [](const route& each) { return each.heartbeat.connection.expired(); });
+    if (!way.heartbeat.connection.expired()) removed_.push_back(way);
     routes_.remove_if([&](const route& each) { return &each == &way; });
+  }
+
+  /// Once for each session of its lane: forgets a heartbeat connection on another interface.
+  [[gnu::cold]] void check_heartbeat(route& way) const noexcept {
+    if (!is_open(way)) return;
+    const std::uint32_t session = lane_on(way)->session_id;
+    if (std::exchange(way.heartbeat.checked_session, session) == session) return;
+    if (way.heartbeat.interface_index != way.interface_index()) way.heartbeat.connection.reset();
   }
 
   /// Whether to dial a route that has no lane.
@@ -219,7 +227,7 @@ class route_table {
       const lane_record& lane = *lane_on(way);
       if (!has_lost_name(lane.ends.local, local) && !has_lost_name(lane.ends.remote, remote))
         continue;
-      way.heartbeat.reset();
+      way.heartbeat = {};
       channel_->protocol().fail_session(lane.session_id, "its interface has been renamed");
     }
   }
@@ -324,9 +332,9 @@ class route_table {
     return at == routes_.end() ? nullptr : &*at;
   }
 
-  std::weak_ptr<const heartbeat_connection> take_heartbeat_left_at(const pairing& ends) noexcept {
+  route_heartbeat take_heartbeat_left_at(const pairing& ends) noexcept {
     for (route& each : removed_) {
-      if (same_places(each.ends, ends) && !each.heartbeat.expired())
+      if (same_places(each.ends, ends) && !each.heartbeat.connection.expired())
         return std::exchange(each.heartbeat, {});
     }
     return {};
