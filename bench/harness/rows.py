@@ -46,3 +46,5 @@ class Row:
     plot: Plot | None = None
     #: Too long for a plain `bench/run`: runs only when named.
     on_request: bool = False
+    #: Downloads what the row needs. Measurements run in a sandbox that has no network.
+    download: Callable[[], None] | None = None

@@ -16,7 +16,13 @@ SIZE = 1 << 20
 DEPTH = 8
 ENDS = ("initiator", "target")
 STEPS = "page steps a KiB"
+GUEST = ROOT / "scripts/rdma-guest"
 COUNTERS = "cat /sys/class/net/l0a/statistics/[rt]x_bytes"
+
+
+def download_guest() -> None:
+    # It prints the cause of a failure, and the row then skips or fails.
+    subprocess.run([GUEST, "--prepare"], check=False)
 
 
 def in_guest(trial: Trial, server: str, client: str, port: int) -> tuple[str, int]:
@@ -25,10 +31,11 @@ def in_guest(trial: Trial, server: str, client: str, port: int) -> tuple[str, in
     # Through `cat`, the client sees no terminal and draws no display.
     script = (f"{server} >/dev/null & until [[ $(ss -Hltn 'sport = {port}') ]]; do sleep 0.1; done;"
               f"set -o pipefail; {client} 2>&1 | cat && wait $! && {COUNTERS}")
-    done = subprocess.run([str(ROOT / "scripts/rdma-guest"), "--timeout", "120", script],
+    done = subprocess.run([GUEST, "--timeout", "120", script],
                           capture_output=True, text=True, check=False)
     if done.returncode != 0:
-        raise Failed(f"the guest ended with status {done.returncode}: {done.stdout[-2000:]}")
+        output = done.stdout + done.stderr
+        raise Failed(f"the guest ended with status {done.returncode}: {output[-2000:]}")
     *lines, received, sent = done.stdout.splitlines()
     return "\n".join(lines), int(received) + int(sent)
 
@@ -109,6 +116,7 @@ ROWS = [
               {"send": 16, "send-plain": 16, "write": 16, "read": 16}),
     regions_row(),
     Row("verbs/bulk", "1 MiB transfers over one soft-RoCE cable, in the guest", rounds=3,
+        download=download_guest,
         contenders={"usbrdma write": ours("write"), "usbrdma send": ours("send"),
                     "ib_write_bw": ib_write_bw},
         targets=[Target("usbrdma write", "Mb/s", ">=", 0.9, ["ib_write_bw"]),
