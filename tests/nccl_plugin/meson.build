@@ -1,7 +1,10 @@
 plugin_tests = executable(
   'plugin',
+  'failure_test.cpp',
   'link_speeds_test.cpp',
-  'plugin_test.cpp',
+  'loading_test.cpp',
+  'settings_test.cpp',
+  'traffic_test.cpp',
   cpp_args: [
     '-DPLUGIN="@0@"'.format(nccl_plugin.full_path()),
     '-DRCCL_PLUGIN="@0@"'.format(rccl_plugin.full_path()),
