@@ -71,7 +71,13 @@ RIG_TEST("one channel moves messages, writes and reads over two cables at once")
   const test::meeting where = test::meeting_on(cables);
   channel_ends ends = co_await channel_ends::open(ctx, where, 2);
   const std::array before{cables.carried(0), cables.carried(1)};
-  co_await ends.move_every_way(2 << 20);
+  // A lane whose first fragment was late counts as slow, and gets no share until its next probe.
+  for (int round = 0; round < 10; ++round) {
+    co_await ends.move_every_way(2 << 20);
+    if (std::ranges::all_of(ends.near.lanes(),
+                            [](const auto& lane) { return lane.bytes_sent > 100'000; }))
+      break;
+  }
   CHECK(cables.carried(0) - before[0] > 100'000);
   CHECK(cables.carried(1) - before[1] > 100'000);
   co_await ends.close();
