@@ -77,8 +77,12 @@ void throws(Call call, Code code, std::string_view words = "") {
 template <class Condition>
 ur::task<> eventually(ur::context& ctx, Condition condition, std::chrono::seconds limit = 30s) {
   const auto deadline = std::chrono::steady_clock::now() + limit;
-  while (!condition() && std::chrono::steady_clock::now() < deadline) co_await ctx.sleep(2ms);
-  REQUIRE(condition());
+  bool has_held = condition();
+  while (!has_held && std::chrono::steady_clock::now() < deadline) {
+    co_await ctx.sleep(2ms);
+    has_held = condition();
+  }
+  REQUIRE(has_held);
 }
 
 /// USBRDMA_TEST_SEED, or a fresh seed. It is printed, so that a failure can be replayed.

@@ -225,7 +225,8 @@ MODEL_TEST("a handshake that is stopped at any point leaves nothing behind") {
   const auto passes = [&](int count) -> ur::task<> {
     for (int i = 0; i < count; ++i) co_await ctx.sleep(0ms);
   };
-  for (int count = 1; count < 30; ++count) {
+  // On a busy machine it takes more passes to get as far as a queue pair.
+  for (int count = 1; count < (fabric.calls(0).queue_pairs > 0 ? 30 : 3000); ++count) {
     co_await ur::when_any(ur::attempt(test::shake_hands(ctx, cable)), passes(count));
     co_await test::eventually(ctx, [&] { return fabric.live() == model::live_objects{}; });
   }
