@@ -31,7 +31,7 @@ def in_guest(trial: Trial, server: str, client: str, port: int) -> tuple[str, in
     # Through `cat`, the client sees no terminal and draws no display.
     script = (f"{server} >/dev/null & until [[ $(ss -Hltn 'sport = {port}') ]]; do sleep 0.1; done;"
               f"set -o pipefail; {client} 2>&1 | cat && wait $! && {COUNTERS}")
-    done = subprocess.run([GUEST, "--timeout", "120", script],
+    done = subprocess.run([GUEST, "--parallel", "--timeout", "120", script],
                           capture_output=True, text=True, check=False)
     if done.returncode != 0:
         output = done.stdout + done.stderr
