@@ -3,6 +3,7 @@
 
 #include <sys/socket.h>
 
+#include <atomic>
 #include <cerrno>
 #include <deque>
 #include <functional>
@@ -64,10 +65,19 @@ class connection final : public carried_socket {
     return found;
   }
 
+  /// Called before each `fork` of the process. It takes no lock.
+  static void note_fork() noexcept { ++forks_; }
+
   // The program's calls.
+
+  void accept(int listener_family) noexcept {
+    family = listener_family;
+    unused_since_ = forks_;
+  }
 
   /// Takes as much of `data` as there is room for.
   int send(buffer_cursor& data) {
+    unused_since_.reset();
     if (state_ == state::connecting) return EAGAIN;
     if (error_ != 0 && data.done() == 0) return take_error();
     if (writing_shut_) return EPIPE;
@@ -92,6 +102,7 @@ class connection final : public carried_socket {
 
   /// Zero with no bytes moved is the end of the stream.
   int receive(buffer_cursor& buffers, int flags) {
+    unused_since_.reset();
     if (state_ == state::connecting) return EAGAIN;
     if (unread_ > 0) return copy_unread(buffers, flags), 0;
     if (has_end_of_stream_) return 0;
@@ -101,6 +112,7 @@ class connection final : public carried_socket {
 
   int shutdown(int how) {
     if (how != SHUT_RD && how != SHUT_WR && how != SHUT_RDWR) return EINVAL;
+    unused_since_.reset();
     if (state_ == state::ended) return ENOTCONN;
     if (state_ == state::connecting) return abort(), 0;
     if (how != SHUT_WR) reading_shut_ = true;
@@ -111,7 +123,8 @@ class connection final : public carried_socket {
 
   void close(bool reset) override {
     is_closed_ = true;
-    if (state_ == state::connecting || (state_ == state::open && (reset || unread_ > 0))) abort();
+    const bool resets = reset || unread_ > 0 || was_left_to_a_child();
+    if (state_ == state::connecting || (state_ == state::open && resets)) abort();
     if (state_ == state::open) shutdown(SHUT_RDWR);
     received_.clear();
     notify();
@@ -218,6 +231,10 @@ class connection final : public carried_socket {
 
   bool is_full() const noexcept { return queue_.size() + debt_ >= streams::window; }
 
+  /// A server that forks for each connection closes its own copy unused. The child cannot use the
+  /// connection, and the peer must not take that for an empty answer.
+  bool was_left_to_a_child() const noexcept { return unused_since_ && *unused_since_ != forks_; }
+
   void send_header(header::kind what, std::uint32_t value) {
     stream_->out.send({stream_->id, what, value});
   }
@@ -273,12 +290,15 @@ class connection final : public carried_socket {
     unread_ = unread;
   }
 
+  static constinit inline std::atomic<std::uint64_t> forks_ = 0;
+
   streams::frame_pool* pool_;
   std::optional<stream> stream_;
   state state_ = state::connecting;
   int error_ = 0;
   bool was_accepted_ = false;
   bool is_closed_ = false;
+  std::optional<std::uint64_t> unused_since_ = forks_;  // Empty once the program has used it.
 
   std::deque<frame> queue_;
   std::uint32_t credit_ = 0;

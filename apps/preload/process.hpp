@@ -18,7 +18,7 @@ class process {
     owner_ = ::getpid();
     settings::get();
     mark_inherited_sockets();
-    errno = ::pthread_atfork(nullptr, nullptr, in_forked_child);
+    errno = ::pthread_atfork(connection::note_fork, nullptr, in_forked_child);
     check(-errno, "pthread_atfork");
     // This is registered before anything of the program's, so it runs after all of that.
     if (::on_exit([](int, void*) { at_exit(); }, nullptr) != 0) throw std::bad_alloc();

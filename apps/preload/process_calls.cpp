@@ -30,9 +30,10 @@ int refuse_io_uring() noexcept {
   return -ENOSYS;
 }
 
-/// Calls `execute` with the words of an `execl`. It allocates nothing, for the sake of `vfork`.
+/// Calls `execute` with the words of an `execl`, and leaves `rest` after their final null. It
+/// allocates nothing, for the sake of `vfork`.
 template <std::invocable<char* const*> Execute>
-int with_words(const char* first, std::va_list rest, Execute execute) {
+int with_words(const char* first, std::va_list& rest, Execute execute) {
   std::va_list counted;
   va_copy(counted, rest);
   std::size_t count = 1;
@@ -61,6 +62,14 @@ INTERPOSE(int, fexecve, int file, char* const* words, char* const* variables) {
   return ORIGINAL(fexecve)(file, words, variables);
 }
 
+#if __GLIBC_PREREQ(2, 34)
+INTERPOSE(int, execveat, int folder, const char* path, char* const* words, char* const* variables,
+          int flags) {
+  process::before_execve();
+  return ORIGINAL(execveat)(folder, path, words, variables, flags);
+}
+#endif
+
 INTERPOSE(int, execv, const char* path, char* const* words) {
   return interposed_execve(path, words, environ);
 }
@@ -81,6 +90,16 @@ INTERPOSE(int, execlp, const char* name, const char* first, ...) {
   std::va_list rest;
   va_start(rest, first);
   const int result = with_words(first, rest, std::bind_front(interposed_execvp, name));
+  va_end(rest);
+  return result;
+}
+
+INTERPOSE(int, execle, const char* path, const char* first, ...) {
+  std::va_list rest;
+  va_start(rest, first);
+  const int result = with_words(first, rest, [&](char* const* words) {
+    return interposed_execve(path, words, va_arg(rest, char* const*));
+  });
   va_end(rest);
   return result;
 }

@@ -89,7 +89,7 @@ std::pair<int, endpoint> admit(runtime& shared, int listener, listening_socket::
     return {plain->socket.release(), plain->remote};
   }
   const auto& accepted = std::get<std::shared_ptr<connection>>(caller);
-  accepted->family = placeholder::family_of(listener);
+  accepted->accept(placeholder::family_of(listener));
   own_descriptor made(::socket(accepted->family, SOCK_STREAM | flags, 0), "accept");
   placeholder::inherit_options(listener, made.get());
   placeholder::set_label(made.get(), true);

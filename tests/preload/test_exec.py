@@ -109,7 +109,7 @@ signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 listener = socket.create_server(("127.0.0.1", 8000))
 print("listening", flush=True)
 signal.sigwait([signal.SIGUSR1])
-for _ in range(5):
+for _ in range(7):
     caller, total = listener.accept()[0], 0
     try:
         while data := caller.recv(1 << 20):
@@ -121,17 +121,21 @@ for _ in range(5):
         server.expect("^listening")
         for ending in ("", "os._exit(0)", "server.close(); libc.execlp(b'true', b'true', None)",
                        "os.execvp('true', ['true'])",
+                       "libc.execle(b'/bin/sh', b'sh', b'-c', b'exit $((X - 7))', None, texts(b'X=7'))",
+                       "libc.execveat(-1, b'/bin/true', texts(b'true'), texts(), 0)",
                        "libc.fputs(b'x' * 9, ctypes.c_void_p(libc.fdopen(server.detach(), b'w')))"):
             self.check_ended_well(self.python(f"""
 import ctypes, os, socket
 libc = ctypes.CDLL(None)
 libc.fdopen.restype = ctypes.c_void_p
+texts = ctypes.c_char_p * 2
 server = socket.create_connection(("127.0.0.1", 8000))
 for _ in range(400):
     server.sendall(bytes(10_000))
 {ending}""").wait(), "")
         server.process.send_signal(signal.SIGUSR1)
-        self.check_ended_well(server.wait(), "listening\n" + "4000000\n" * 3 + "4000000 and a reset\n4000009\n")
+        self.check_ended_well(server.wait(),
+                              "listening\n" + "4000000\n" * 3 + "4000000 and a reset\n" * 3 + "4000009\n")
 
     def test_a_peer_that_is_killed_resets_its_connections(self) -> None:
         server = self.python(ECHO_ONCE + "caller.recv(1)", "127.0.0.1")
@@ -155,6 +159,24 @@ for _ in range(400):
             done = self.python(f"{CONNECTED}{passing}\nclient.send(b'right')\nprint(server.recv(100))").wait()
             self.check_ended_well(done, "b'right'\n")
             self.assertIn("usbrdma exec: a carried socket cannot be", done.stderr, passing)
+
+    def test_a_connection_that_is_left_to_a_child_is_reset_and_one_that_the_parent_uses_ends_well(self) -> None:
+        fork = "if os.fork() == 0: os._exit(0)\nos.wait()\n"
+        for steps, seen in (
+            (fork, "reset\n"),
+            (fork + "server.send(b'x')", "b'x'\n"),
+            (fork + "client.send(b'x'); server.recv(1)", "b''\n"),
+            (fork + "server.shutdown(socket.SHUT_WR)", "b''\n"),
+            ("client = socket.create_connection(('127.0.0.1', 8000))\n" + fork + "server = listener.accept()[0]", "b''\n"),
+        ):
+            with self.subTest(steps):
+                self.check_ended_well(self.python(f"""{CONNECTED}{steps}
+server.close()
+try:
+    print(client.makefile("rb").read())
+except ConnectionResetError:
+    print("reset")
+""").wait(), seen)
 
     def test_a_child_makes_connections_of_its_own_and_keeps_no_port_of_ours(self) -> None:
         self.check_ended_well(self.python(CONNECTED + """
