@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,7 +16,10 @@ from usbrdma.operation import Call, Method, Operation
 if TYPE_CHECKING:
     from usbrdma._core import _Buffer as Buffer
 
-__all__ = ["CachedModel", "Report", "ServedModel", "open", "pull", "sync"]
+__all__ = [
+    "CacheEntry", "CachedModel", "Report", "ServedModel", "StoreEntry", "list_cache", "list_store", "open", "pull",
+    "sync", "unpin",
+]
 
 
 class Report(NamedTuple):
@@ -27,6 +31,26 @@ class Report(NamedTuple):
     bytes_received: int
     bytes_sent: int
     seconds: float
+
+
+class StoreEntry(NamedTuple):
+    """A model that a store offers. `name` is what `pull` takes."""
+
+    name: str
+    files: int
+    nbytes: int
+
+
+class CacheEntry(NamedTuple):
+    """A model in a cache. It is not `whole` during a pull, after an interrupted one, or if its files have changed."""
+
+    name: str
+    files: int
+    nbytes: int
+    path: Path
+    store: str
+    pinned: bool
+    whole: bool
 
 
 class CachedModel:
@@ -67,6 +91,10 @@ class ServedModel(Closable):
         return self._core.close()
 
 
+def _patterns(exclude: str | Iterable[str]) -> list[str]:
+    return [exclude] if isinstance(exclude, str) else list(exclude)
+
+
 @Call
 def pull(
     store: str,
@@ -77,25 +105,53 @@ def pull(
     pin: bool = False,
     verify: bool = False,
     rate_limit: int = 0,
+    exclude: str | Iterable[str] = (),
     options: Options = DEFAULTS,
 ) -> Operation[CachedModel]:
     """Brings the file or folder `name` from the `usbrdma serve` at `store` into the folder `cache`.
 
     Only missing chunks move. The least recently used models make room, within `cache_size` bytes.
     The cache remembers that size, and by default is the tool's. `rate_limit` is in bytes a second,
-    and zero is no limit.
+    and zero is no limit. `exclude` is a shell pattern, or several, for what to leave out.
     """
     size, limit = unsigned(cache_size, "cache_size"), unsigned(rate_limit, "rate_limit")
-    return Operation(_core.pull(store, name, cache, size, pin, verify, limit, options._load()), CachedModel)
+    work = _core.pull(store, name, cache, size, pin, verify, limit, _patterns(exclude), options._load())
+    return Operation(work, CachedModel)
+
+
+def unpin(name: str, *, cache: str | os.PathLike[str] = "", exclude: str | Iterable[str] = ()) -> None:
+    """Lets the cache evict a model that was pulled with `pin`, and with these `exclude` patterns."""
+    _core.unpin(cache, name, _patterns(exclude))
+
+
+def list_cache(cache: str | os.PathLike[str] = "") -> list[CacheEntry]:
+    """The models in the folder `cache`, sorted by name."""
+    return [CacheEntry(str(row[0]), *row[1:]) for row in _core.list_cache(cache)]
 
 
 @Call
-def sync(group: Group, path: str | os.PathLike[str], *, rate_limit: int = 0) -> Operation[Report]:
+def list_store(store: str, options: Options = DEFAULTS) -> Operation[list[StoreEntry]]:
+    """The models at the `usbrdma serve` at `store`, sorted by name."""
+    work = _core.list_store(store, options._load())
+    return Operation(work, lambda rows: [StoreEntry(str(row[0]), *row[1:]) for row in rows])
+
+
+@Call
+def sync(
+    group: Group,
+    path: str | os.PathLike[str],
+    *,
+    rate_limit: int = 0,
+    exclude: str | Iterable[str] = (),
+    follow_links: bool = False,
+) -> Operation[Report]:
     """A collective that makes rank 0's file or folder appear at every other rank's `path`.
 
-    `ORG/NAME` on every rank copies that model from one Hugging Face cache to the others.
+    `ORG/NAME` on every rank copies that model from one Hugging Face cache to the others. Only
+    rank 0's `exclude` counts. `follow_links` accepts links that lead out of this rank's folder.
     """
-    return Operation(_core.sync(group._core, path, unsigned(rate_limit, "rate_limit")), Report._make)
+    limit = unsigned(rate_limit, "rate_limit")
+    return Operation(_core.sync(group._core, path, limit, _patterns(exclude), follow_links), Report._make)
 
 
 @Call

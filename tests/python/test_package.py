@@ -166,10 +166,12 @@ class Groups(Case):
                     self.assertEqual(world.subgroup([2, 1]).rank, 2 - rank)
                     self.assertRaisesRegex(usbrdma.Error, "belongs to a group", world.peer(0).close)
                     world.peer(0).send(own)
-                return usbrdma.models.sync(world, self.folder / str(rank))
+                return usbrdma.models.sync(world, self.folder / str(rank), exclude="*.log", follow_links=rank == 0)
 
         (self.folder / "0").mkdir()
-        (self.folder / "0/weights").write_bytes(bytes(range(256)) * 5000)
+        (self.folder / "0/run.log").write_text("left out")
+        (self.folder / "elsewhere").write_bytes(bytes(range(256)) * 5000)
+        (self.folder / "0/weights").symlink_to("../elsewhere")
         with ThreadPoolExecutor(3) as pool:
             reports = list(pool.map(rank_of, range(3)))
         self.assertEqual([each.bytes_received for each in reports], [0, 1_280_000, 1_280_000])
@@ -196,6 +198,16 @@ class Groups(Case):
         for outcome in ("fetched", "hit"):
             model = usbrdma.models.pull("127.0.0.1:7480", "small", cache=self.folder / "cache", cache_size=10**8)
             self.assertEqual((model.outcome, (model.path / "weights").read_bytes()), (outcome, weights))
+
+        (self.folder / "store/small/old.bin").write_bytes(bytes(10))
+        self.assertEqual(usbrdma.models.list_store("127.0.0.1:7480"), [("small", 2, 3_000_010)])
+        choice = {"cache": self.folder / "other", "exclude": ["*.bin", ".git"]}
+        model = usbrdma.models.pull("127.0.0.1:7480", "small", cache_size=10**8, pin=True, **choice)
+        self.assertEqual(usbrdma.models.list_cache(choice["cache"]),
+                         [("small", 1, 3_000_000, model.path, "127.0.0.1:7480", True, True)])
+        usbrdma.models.unpin("small", **choice)
+        self.assertFalse(usbrdma.models.list_cache(choice["cache"])[0].pinned)
+        self.assertRaisesRegex(usbrdma.Error, "cannot exclude", usbrdma.models.unpin, "small", exclude="/")
 
 
 class Processes(Case):
