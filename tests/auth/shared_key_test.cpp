@@ -1,8 +1,10 @@
 #include <vector>
 
+#include <usbrdma/channel/detail/setup/refusal_log.hpp>
 #include <usbrdma/usbrdma.hpp>
 
 #include "auth/key_folder.hpp"
+#include "support/warnings.hpp"
 
 namespace {
 
@@ -211,4 +213,34 @@ ASYNC_TEST("a recorded handshake is refused when it is replayed to either side")
   co_await ur::when_all(
       replay_to_a_caller(acceptor, heard),
       test::fails(ur::connect(ctx, acceptor.address(), options), ur::errc::authentication_failed));
+}
+
+ASYNC_TEST("a caller that keeps trying without the key is warned of once") {
+  test::warnings logged;
+  const ur::channel_options listening = keyed(fresh_key());
+  const ur::channel_options calling = keyed(nullptr);
+  const ur::listener listener = ur::listen(ctx, "127.0.0.1:0", listening);
+  for (int call = 0; call < 5; ++call) {
+    co_await test::fails(ur::connect(ctx, listener.addresses().front(), calling),
+                         ur::errc::authentication_failed);
+  }
+  CHECK(logged.count("refused 127.0.0.1:") == 1);
+}
+
+TEST_CASE("a refusal is warned of again for another host or cause, and after a minute") {
+  test::warnings logged;
+  const ur::error wrong_key(ur::errc::authentication_failed, "wrong key");
+  const ur::error too_new(ur::errc::version_mismatch, "too new");
+  const ur::detail::socket_address first({1}, 1000);
+  const ur::detail::socket_address second({2}, 1000);
+  const ur::detail::time_point start = ur::detail::clock::now();
+  ur::detail::refusal_log refusals;
+  refusals.add(first, wrong_key, start);
+  refusals.add(first.with_port(1001), wrong_key, start + 59s);
+  CHECK(logged.count("refused") == 1);
+  refusals.add(second, wrong_key, start + 59s);
+  refusals.add(first, too_new, start + 59s);
+  CHECK(logged.count("refused") == 3);
+  refusals.add(first, wrong_key, start + 60s);
+  CHECK(logged.count("refused") == 4);
 }

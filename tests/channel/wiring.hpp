@@ -1,10 +1,10 @@
 #pragma once
 
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "channel/traffic.hpp"
+#include "support/warnings.hpp"
 
 namespace test {
 
@@ -18,31 +18,6 @@ inline void ip(const hosts& bed, int host, const std::string& lines) {
 inline void set_on_both(const hosts& bed, const std::string& setting) {
   for (const int host : {0, 1}) bed(ur::detail::concat("exec ", host, " sysctl -qw net.", setting));
 }
-
-/// Collects the warnings of the whole process for as long as it lasts.
-class warnings {
- public:
-  warnings() {
-    ur::set_log_sink([this](ur::log_level /*level*/, std::string_view line) {
-      const std::lock_guard lock(mutex_);
-      lines_.emplace_back(line);
-    });
-  }
-
-  warnings(const warnings&) = delete;
-  warnings& operator=(const warnings&) = delete;
-  ~warnings() { ur::set_log_sink({}); }
-
-  std::ptrdiff_t count(std::string_view words) {
-    const std::lock_guard lock(mutex_);
-    return std::ranges::count_if(
-        lines_, [words](const std::string& line) { return line.find(words) != std::string::npos; });
-  }
-
- private:
-  std::mutex mutex_;
-  std::vector<std::string> lines_;
-};
 
 /// One end of a cable, with the only address that it has.
 struct port {

@@ -13,6 +13,7 @@
 #include <usbrdma/channel/detail/setup/interface_listeners.hpp>
 #include <usbrdma/channel/detail/setup/listen_sockets.hpp>
 #include <usbrdma/channel/detail/setup/local_endpoints.hpp>
+#include <usbrdma/channel/detail/setup/refusal_log.hpp>
 #include <usbrdma/channel/detail/setup/route.hpp>
 #include <usbrdma/io/detail/net/deferred_listen.hpp>
 
@@ -195,23 +196,19 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   [[gnu::cold]] task<> serve(std::shared_ptr<channel_acceptor> /*self*/, shared_socket socket,
                              bool takes_channels) {
     handshake handshaker(socket, settings_.key);
-    std::string caller = "a caller";
+    socket_address caller;  // Stays empty if it has hung up already.
     const result<> outcome = co_await attempt(handle_request(handshaker, takes_channels, caller));
     if (outcome || outcome.code() == errc::cancelled) co_return;
-    const bool is_permanent = outcome.code() == errc::authentication_failed ||
-                              outcome.code() == errc::version_mismatch ||
-                              outcome.code() == errc::protocol_error;
-    log(is_permanent ? log_level::warn : log_level::debug, "refused ", caller, ": ",
-        outcome.error().what());
+    refusals_.add(caller, outcome.error(), clock::now());
     if (socket->is_open())
       static_cast<void>(co_await attempt(
           with_timeout(handshaker.records().refuse(outcome.error()), handshake_limit)));
   }
 
   [[gnu::cold]] task<> handle_request(handshake& handshaker, bool takes_channels,
-                                      std::string& caller) {
+                                      socket_address& caller) {
     const shared_socket& socket = handshaker.records().socket();
-    caller = remote_address_of(socket->get("accept")).text();
+    caller = remote_address_of(socket->get("accept"));
     std::optional<pending_handshakes::slot> slot(std::in_place, pending_, socket);
     const time_point deadline = clock::now() + handshake_limit;
     record_reader first = co_await with_timeout(handshaker.records().receive(), handshake_limit);
@@ -435,6 +432,7 @@ class channel_acceptor : public std::enable_shared_from_this<channel_acceptor>, 
   std::shared_ptr<cancel_source> stop_ = loop_->make_background_stop();
   std::weak_ptr<channel_acceptor> owner_;
   pending_handshakes pending_;
+  refusal_log refusals_;
   std::size_t opening_ = 0;
   std::size_t joining_ = 0;
   std::map<std::uint64_t, std::shared_ptr<joinable>> channels_;
