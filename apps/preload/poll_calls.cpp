@@ -127,10 +127,13 @@ class select_sets {
   int count_to_read() const {
     if (count_ <= FD_SETSIZE || ORIGINAL(fcntl)(count_ - 1, F_GETFD) >= 0) return count_;
     std::ifstream status("/proc/self/status");
-    int table_size = FD_SETSIZE;
+    int table_size = 0;
     for (std::string word; status >> word;) {
-      if (word == "FDSize:" && status >> table_size) break;
+      if (word == "FDSize:" && status >> table_size) return std::min(count_, table_size);
     }
+    // There is no /proc, or no descriptor left to read it with. The table holds at least these.
+    table_size = std::max(FD_SETSIZE, marks::end());
+    while (table_size < count_ && ORIGINAL(fcntl)(table_size, F_GETFD) >= 0) ++table_size;
     return std::min(count_, table_size);
   }
 

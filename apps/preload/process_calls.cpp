@@ -62,13 +62,11 @@ INTERPOSE(int, fexecve, int file, char* const* words, char* const* variables) {
   return ORIGINAL(fexecve)(file, words, variables);
 }
 
-#if __GLIBC_PREREQ(2, 34)
 INTERPOSE(int, execveat, int folder, const char* path, char* const* words, char* const* variables,
           int flags) {
   process::before_execve();
   return ORIGINAL(execveat)(folder, path, words, variables, flags);
 }
-#endif
 
 INTERPOSE(int, execv, const char* path, char* const* words) {
   return interposed_execve(path, words, environ);

@@ -214,6 +214,20 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))  # Now /proc cannot be read.
 print(count_ready())
 """).wait(), "1\n1\n")
 
+    def test_select_sees_descriptors_above_1024_when_there_is_none_left_to_read_proc(self) -> None:
+        self.check_ended_well(self.python(CONNECTED + """
+import ctypes, resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
+client.send(b"x")
+server.recv(1, socket.MSG_PEEK)
+idle = os.dup2(client.fileno(), 1500)
+ready = [os.dup2(server.fileno(), 1501), os.dup2(os.eventfd(1), 1502)]
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+bits = ctypes.create_string_buffer(sum(1 << each for each in [idle, *ready]).to_bytes(256, "little"))
+print(ctypes.CDLL(None).select(2048, bits, None, None, (ctypes.c_long * 2)()))
+print([each for each in range(2048) if int.from_bytes(bits, "little") >> each & 1])
+""").wait(), "2\n[1501, 1502]\n")
+
     def test_exit_shows_other_threads_no_error_and_waits_for_no_idle_peer(self) -> None:
         server = self.python(ECHO_ONCE + "listener.accept()", "127.0.0.1")
         server.expect("^listening")
