@@ -15,6 +15,12 @@ void drop_at(const test::hosts& bed, int host, const std::string& rule) {
                          rule, " drop'"));
 }
 
+/// The kernel starts to count a connection's bytes with the first rule that asks for them. It never
+/// counts those of a connection that sends while that rule is being added.
+void count_bytes_at(const test::hosts& bed, int host) {
+  drop_at(bed, host, "ct bytes gt 1000000000000");
+}
+
 /// A virtual cable would carry many packets as one.
 void send_packets_singly(const test::hosts& bed) {
   for (const int host : {0, 1}) test::ip(bed, host, "link set cable0 gso_max_segs 1");
@@ -148,6 +154,7 @@ TEST_CASE("lanes that connect but deliver nothing do not keep a peer alive") {
   for (const std::string layout : {"up 500mbit", "up 500mbit 500mbit"}) {
     CAPTURE(layout);
     const test::hosts bed(layout);
+    for (const int host : {0, 1}) count_bytes_at(bed, host);
     test::traffic run(bed, impatient_meeting());
     REQUIRE(run.flows(1));
     // Enough for a handshake and some pings, and for no more than one full packet.
