@@ -4,7 +4,7 @@
 #include <usbrdma/usbrdma.hpp>
 
 #include "auth/key_folder.hpp"
-#include "support/warnings.hpp"
+#include "support/log_capture.hpp"
 
 namespace {
 
@@ -216,7 +216,7 @@ ASYNC_TEST("a recorded handshake is refused when it is replayed to either side")
 }
 
 ASYNC_TEST("a caller that keeps trying without the key is warned of once") {
-  test::warnings logged;
+  test::log_capture logged;
   const ur::channel_options listening = keyed(fresh_key());
   const ur::channel_options calling = keyed(nullptr);
   const ur::listener listener = ur::listen(ctx, "127.0.0.1:0", listening);
@@ -228,7 +228,7 @@ ASYNC_TEST("a caller that keeps trying without the key is warned of once") {
 }
 
 TEST_CASE("a refusal is warned of again for another host or cause, and after a minute") {
-  test::warnings logged;
+  test::log_capture logged;
   const ur::error wrong_key(ur::errc::authentication_failed, "wrong key");
   const ur::error too_new(ur::errc::version_mismatch, "too new");
   const ur::detail::socket_address first({1}, 1000);

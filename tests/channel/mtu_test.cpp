@@ -15,8 +15,8 @@ void drop_at(const test::hosts& bed, int host, const std::string& rule) {
                          rule, " drop'"));
 }
 
-/// The kernel starts to count a connection's bytes with the first rule that asks for them. It never
-/// counts those of a connection that sends while that rule is being added.
+/// The kernel starts to count a connection's bytes with the first rule that asks for them. It may
+/// never count those of a connection that sends while that rule is being added.
 void count_bytes_at(const test::hosts& bed, int host) {
   drop_at(bed, host, "ct bytes gt 1000000000000");
 }
@@ -82,7 +82,7 @@ TEST_CASE("where large packets vanish in either direction, the largest usual siz
     const test::hosts bed("up 500mbit");
     send_packets_singly(bed);
     drop_at(bed, host, "meta length gt " + std::to_string(most));
-    test::warnings logged;
+    test::log_capture logged;
     test::traffic run(bed);
     CHECK(run.flows(2));
     CHECK(run.lane("tcp:cable0").recoveries == 0);
@@ -97,7 +97,7 @@ TEST_CASE("a lane whose large packets start to vanish rejoins with smaller ones"
   send_packets_singly(bed);
   test::traffic run(bed, test::patient_meeting());
   REQUIRE(run.flows(1));
-  test::warnings logged;
+  test::log_capture logged;
   drop_at(bed, 0, "meta length gt 1300");
   CHECK(run.flows());
   CHECK(logged.count("using packets of 1280 bytes") == 1);
@@ -122,7 +122,7 @@ TEST_CASE("a lost packet is not taken for too small an MTU") {
   // The first full packet of each connection is lost, which takes TCP 200 ms to mend.
   send_packets_singly(bed);
   drop_at(bed, 1, "ct original packets 3 meta length 9000");
-  test::warnings logged;
+  test::log_capture logged;
   test::traffic run(bed);
   CHECK(run.flows(1));
   run.finish();

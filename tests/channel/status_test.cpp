@@ -74,7 +74,7 @@ ASYNC_TEST("status follows a channel's traffic, is not written per message, and 
 
 ASYNC_TEST("a lane's loss and return are both logged, and both are events in the status") {
   test::channel_pair ends = co_await test::connect_pair(ctx, test::one_tcp_lane());
-  test::warnings logged;
+  test::log_capture logged;
   test::break_lane(ends.client, "tcp:lo");
   CHECK(logged.count("lane tcp:lo to server") == 1);
   CHECK(test::status_of_side("client").lanes.at(0).state == ur::lane_state::down);
@@ -106,7 +106,7 @@ TEST_CASE("a cable that was logged as down is logged when it is back under anoth
   if (!test::hosts::available()) return;
   const test::hosts bed("up open");
   test::plug_in(bed, {"usb0", "10.77.0.1/30"}, {"usb0", "10.77.0.2/30"});
-  test::warnings logged;
+  test::log_capture logged;
   test::traffic run(bed);
   REQUIRE(test::comes_to_join(run, "usb0", "usb0"));
   test::ip(bed, 0, "link delete usb0");

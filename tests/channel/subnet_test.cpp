@@ -147,7 +147,7 @@ TEST_CASE("where only arp_ignore can help, a lane stays up, with one warning and
   put_on_one_switch(bed, false);
   // The channel is opened over another cable, which then goes.
   bed("add 0 0 1 100mbit");
-  test::warnings logged;
+  test::log_capture logged;
   test::traffic run(bed, test::patient_meeting());
   CHECK(test::becomes_true([&] { return logged.count("arp_ignore=1") > 0; }));
   REQUIRE(run.flows(1));  // The warning comes during `connect`, which needs that cable to the end.
@@ -165,7 +165,7 @@ TEST_CASE("where only rp_filter can help, there is one warning and no redialling
   test::set_on_both(bed, "ipv4.conf.default.rp_filter=1");
   test::plug_in(bed, {"usb0", "192.0.2.10/24"}, {"usb0", "192.0.2.11/24"});
   test::plug_in(bed, {"usb1", "192.0.2.14/24"}, {"usb1", "192.0.2.15/24"});
-  test::warnings logged;
+  test::log_capture logged;
   test::traffic run(bed, {"192.0.2.11:7471", ""});
   CHECK(test::becomes_true([&] { return logged.count("rp_filter=2") > 0; }));
   CHECK(stops_dialling(bed));

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "channel/traffic.hpp"
-#include "support/warnings.hpp"
+#include "support/log_capture.hpp"
 
 namespace test {
 
